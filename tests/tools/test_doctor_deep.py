@@ -15,6 +15,7 @@ from inf2serve.runners.neuron import cores
 from inf2serve.tools.doctor import attempt, host, tiny_model, trials
 from inf2serve.tools.doctor.redaction import redact
 from tests.runners.neuron import support
+from tests.support import processes
 from tests.support.server import free_address
 
 # In place of a trial: each family but the last goes wrong in its own way, with the long bucket.
@@ -36,6 +37,18 @@ if family == "mistral":
     note(outcome="FAILED", finding="a | b")
 else:
     note(outcome="ok", finding="fine")
+"""
+HANGING_TRIAL = """
+import pathlib, time
+from inf2serve.tools.doctor import attempt
+attempt.attempt = lambda *_: pathlib.Path("is-hanging").touch() or time.sleep(600)
+attempt.main()
+"""
+DOCTOR = f"""
+import sys
+from inf2serve.tools.doctor import trials
+trials.COMMAND = [sys.executable, "-c", {HANGING_TRIAL!r}]
+trials.run_trial(trials.Trial("opt", "opt", {{}}, 128), 600)
 """
 
 
@@ -149,3 +162,10 @@ def test_secrets_and_names_are_hidden_but_versions_are_not(monkeypatch):
     text = f"wJalr/XUtnFEMI hf_{'a' * 34} AKIA{'B' * 16} Bearer abc /home/ada/x ip-10-0-1-2:7"
     assert redact(text) == "[hidden] [hidden] [hidden] Bearer [hidden] ~/x [host]:7"
     assert redact("2.23.1.0+3b61 /home/adam") == "2.23.1.0+3b61 /home/adam"
+
+
+def test_a_trial_ends_with_the_doctor_and_so_frees_its_cores(tmp_path):
+    with processes.start(sys.executable, "-c", DOCTOR, env={"TMPDIR": tmp_path}) as doctor:
+        doctor.wait_for(lambda: any(tmp_path.glob("*/is-hanging")))
+        doctor.process.terminate()
+        processes.wait_for(lambda: not doctor.family(), timeout_s=20)

@@ -23,7 +23,7 @@ from types import ModuleType
 import psutil
 
 from inf2serve.checkpoint import Checkpoint
-from inf2serve.runners import host
+from inf2serve.runners import host, lifeline
 from inf2serve.runners.neuron import environment, failures, memory, patches
 from inf2serve.runners.neuron.blueprint import Blueprint
 from inf2serve.runners.neuron.step.blueprint import StepBlueprint
@@ -144,7 +144,7 @@ def _watch(process: subprocess.Popen, progress: CompileProgress) -> int:
 
     reader = threading.Thread(target=follow, daemon=True)
     try:
-        with process.stdin:  # Closing this ends the whole process group: see `main`.
+        with process.stdin:  # Closing this ends the whole process group: see `lifeline`.
             reader.start()
             while not _ends_within(process, PROGRESS_INTERVAL_S):
                 progress.report()
@@ -183,9 +183,7 @@ def _is_plain(path: str) -> bool:
 
 
 def main() -> None:
-    # The parent writes nothing, so `read` returns when it is gone or has finished with us. A
-    # thread could not do this while native code holds the interpreter, or once we are killed.
-    subprocess.Popen(["/bin/sh", "-c", "read _; kill -s KILL 0"], stdout=subprocess.DEVNULL)
+    lifeline.end_with_parent()
     with suppress(OSError):  # If memory runs out, the kernel should kill this, and not a server.
         Path("/proc/self/oom_score_adj").write_text("1000")
     checkpoint, blueprint, folder = pickle.loads(Path(JOB).read_bytes())

@@ -11,7 +11,7 @@ from typing import Any
 from inf2serve.checkpoint import Checkpoint
 from inf2serve.config import Settings
 from inf2serve.errors import SetupError
-from inf2serve.runners import neuron
+from inf2serve.runners import lifeline, neuron
 from inf2serve.runners.base import Runner
 from inf2serve.runners.neuron.failures import CompileError
 from inf2serve.tools.doctor import tiny_model
@@ -65,6 +65,7 @@ def _note(**entry: Any) -> None:
 
 
 def main() -> None:
+    lifeline.end_with_parent()
     job = json.loads(Path(JOB).read_text())
     # Both print where every thread is. The timer fires even if native code holds the interpreter.
     faulthandler.enable()

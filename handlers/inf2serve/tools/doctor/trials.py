@@ -128,9 +128,19 @@ def _run_process(folder: Path, limit_s: float) -> int | None:
     variables = {name: value for name, value in os.environ.items() if name not in secrets}
     variables["PYTHONPATH"] = os.pathsep.join(str(Path(place).absolute()) for place in sys.path)
     with (folder / OUTPUT).open("wb") as output:
-        process = subprocess.Popen(COMMAND, stdout=output, stderr=output, cwd=folder, env=variables)
+        process = subprocess.Popen(
+            COMMAND,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=folder,
+            env=variables,
+            start_new_session=True,
+        )
+    assert process.stdin
     try:
-        return process.wait(limit_s)
+        with process.stdin:  # Its `lifeline`.
+            return process.wait(limit_s)
     except subprocess.TimeoutExpired:
         return None
     finally:
