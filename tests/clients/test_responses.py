@@ -126,3 +126,43 @@ def test_a_stream_that_fails_says_so(app):
     answer = app.send({"input": "Hi", "stream": True}, PATH)
     error, failed = map(EVENT.validate_python, named_events(answer)[-2:])
     assert (error.type, failed.response.status) == ("error", "failed")
+
+
+def turns(count):
+    """Each has a question, a call with its result, and an answer."""
+    return [
+        item
+        for number in range(count)
+        for item in [
+            {"role": "user", "content": f"Question {number}?"},
+            {"type": "function_call", "call_id": f"c{number}", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": f"c{number}", "output": "Result."},
+            {"role": "assistant", "content": f"Answer {number}."},
+        ]
+    ]
+
+
+def test_truncation_drops_the_oldest_whole_turns_and_keeps_the_instructions(app):
+    rule, last = {"role": "developer", "content": "No jokes."}, {"role": "user", "content": "And?"}
+    items = [*turns(10), rule, *turns(30), last]
+    body = {"input": items}
+    assert app.send(body, PATH).refusal["code"] == "context_length_exceeded"
+
+    body |= {"truncation": "auto"}
+    response, prompt = respond(app, body), app.runner.prompt
+    assert (response.truncation, response.usage.input_tokens) == ("auto", len(prompt))
+    assert app.send(body, f"{PATH}/input_tokens").json["input_tokens"] == len(prompt)
+
+    def with_last(count):
+        return prompt_of(app, {"input": [rule, *items[-4 * count - 1 :]]}, PATH)
+
+    kept = app.tokenizer.trie.decode_str(prompt).count("Question")
+    assert kept and prompt == with_last(kept)
+    assert len(prompt) <= 900 < len(with_last(kept + 1))  # A quarter of 1,200 is left to reply in.
+
+
+def test_truncation_cuts_no_input_that_fits_and_never_the_last_turn(app):
+    body = {"input": [*turns(2), {"role": "user", "content": "And?"}], "max_output_tokens": 5000}
+    assert prompt_of(app, body | {"truncation": "auto"}, PATH) == prompt_of(app, body, PATH)
+    body = {"input": [*turns(2), {"role": "user", "content": "zq " * 2000}], "truncation": "auto"}
+    assert app.send(body, PATH).refusal["code"] == "context_length_exceeded"

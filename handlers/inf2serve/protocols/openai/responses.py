@@ -29,7 +29,7 @@ TEXT_EVENTS = {
 def count_input_tokens(values: dict[str, Any], model: Model) -> Reply:
     body = ResponsesBody.parse(values)
     with renaming(FIELD_NAMES):
-        prompt = chat_prompt(body.chat(), model, must_fit=False)
+        prompt = chat_prompt(body.chat(model), model, must_fit=False)
     return ReadyReply({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
 
 
@@ -37,7 +37,7 @@ class ResponsesReply(BlockReply):
     def __init__(self, values: dict[str, Any], model: Model) -> None:
         body = ResponsesBody.parse(values)
         with renaming(FIELD_NAMES):
-            super().__init__(body.chat(), model, names=FIELD_NAMES)
+            super().__init__(body.chat(model), model, names=FIELD_NAMES)
         self._tokenizer, self._id, self._numbers = model.tokenizer, uuid.uuid4().hex, count()
         sampling = self.choice.request.sampling
         self._envelope = {
@@ -59,7 +59,7 @@ class ResponsesReply(BlockReply):
             "tool_choice": values.get("tool_choice") or "auto",
             "tools": [tool.describe() for tool in body.tools],
             "top_p": sampling.top_p,
-            "truncation": "disabled",
+            "truncation": body.truncation,
         }
 
     def whole(self) -> Any:

@@ -9,10 +9,12 @@ from pydantic import BeforeValidator, Field, model_validator
 from inf2serve.config import Natural
 from inf2serve.protocols import limits
 from inf2serve.protocols.fields import Alternatives, Fields
+from inf2serve.protocols.model import Model
 from inf2serve.protocols.openai.chat_body import ChatBody, ChatOptions, Effort
 from inf2serve.protocols.openai.common import Labels, StreamOptions
 from inf2serve.protocols.openai.messages import History, JoinedText, Text
 from inf2serve.protocols.openai.tools import NO_PARAMETERS, FunctionName
+from inf2serve.protocols.openai.truncation import drop_oldest_turns
 from inf2serve.protocols.structured import NamedSchema
 
 FIELD_NAMES = {
@@ -159,7 +161,6 @@ class ResponsesBody(ChatOptions, Labels):
     top_logprobs: Alternatives = 0
     stream_options: StreamOptions = StreamOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
-    """An input that does not fit is refused either way."""
     max_tool_calls: Natural | None = None
     """This counts only calls to the tools that OpenAI hosts."""
 
@@ -167,11 +168,11 @@ class ResponsesBody(ChatOptions, Labels):
     def has_logprobs(self) -> bool:
         return bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
 
-    def chat(self) -> ChatBody:
+    def chat(self, model: Model) -> ChatBody:
         choice, wanted = self.tool_choice, self.text.format
         schema = wanted.value if "value" in wanted.model_fields_set else None
         described = {"json_schema": {"schema": schema}} if wanted.type == "json_schema" else {}
-        return self.as_chat(
+        chat = self.as_chat(
             {
                 "messages": list(self._turns()),
                 "max_completion_tokens": self.max_output_tokens,
@@ -184,6 +185,7 @@ class ResponsesBody(ChatOptions, Labels):
                 "top_logprobs": self.top_logprobs,
             }
         )
+        return drop_oldest_turns(chat, model) if self.truncation == "auto" else chat
 
     def _turns(self) -> Iterator[dict[str, Any]]:
         """The assistant's items in a row are one turn, and so are instructions in a row."""
