@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from inf2serve.engine.request import MOST_OVERTAKEN
 from inf2serve.gateway import core
 from inf2serve.gateway.room import CALL_BYTES
 from tests.gateway.conftest import bearer, until
@@ -87,6 +88,33 @@ async def test_keys_that_hold_as_much_take_turns(serve, host, key_file):
     holders[0].cancel()
     await asyncio.gather(*tasks)
     assert [orders["echo"] for _, _, orders, _ in host.requests[PLACES:]] == [*"ababab"]
+
+
+async def order_served(gateway, host, calls):
+    """Queue calls one by one, let them through one place, and give their `echo`s in that order."""
+    holders, tasks = await fill(gateway, host, calls[0].get("headers")), []
+    for call in calls:
+        tasks.append(gateway.later(**call))
+        await until(lambda: gateway.waiting == len(tasks))
+    holders[0].cancel()
+    await asyncio.gather(*tasks)
+    return [orders["echo"] for _, _, orders, _ in host.requests[PLACES:]]
+
+
+async def test_the_lowest_priority_number_goes_first(serve, host):
+    priorities = {"d": 5, "b": None, "c": "soon", "a": -1, "e": "7", "f": 7.0}
+    calls = [{"echo": name, "priority": priorities[name]} for name in "edbfca"]
+    assert await order_served(await serve(), host, calls) == [*"abcdef"]
+
+
+async def test_priority_starves_no_request(serve, host):
+    calls = [{"echo": "late", "priority": 1}] + [{"echo": "urgent"}] * (MOST_OVERTAKEN + 3)
+    assert (await order_served(await serve(), host, calls)).index("late") == MOST_OVERTAKEN
+
+
+async def test_priority_gains_a_key_nothing_over_another(serve, host, key_file):
+    calls = [{"headers": A, "echo": "a", "priority": -9}] * 2 + [{"headers": B, "echo": "b"}]
+    assert await order_served(await serve(api_key_file=key_file), host, calls) == [*"baa"]
 
 
 async def test_a_full_queue_refuses_the_key_that_filled_it(serve, host, key_file):

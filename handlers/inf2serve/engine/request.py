@@ -11,6 +11,8 @@ Finish = Literal["stop", "length", "error"]
 
 COLDEST = 1e-5
 """Temperatures below this are greedy, as their distribution is in all but name."""
+MOST_OVERTAKEN = 32
+"""A request that this many later ones have overtaken goes next, whatever its priority."""
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import count
 
-from inf2serve.engine.request import Request
+from inf2serve.engine.request import MOST_OVERTAKEN, Request
 from inf2serve.engine.sequence import SequenceState
 from inf2serve.engine.slots import Slots
 from inf2serve.runners.base import Runner
-
-MOST_OVERTAKEN = 32
-"""A request that this many later ones have overtaken goes next, whatever its priority."""
 
 
 class Roster:

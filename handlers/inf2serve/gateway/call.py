@@ -46,6 +46,7 @@ class Call:
     replica: int | None = None
     is_running: bool = False
     retries: int = 0
+    times_overtaken: int = 0
     status: int = CLIENT_LEFT
     report: "asyncio.Future[WorkerReport] | None" = None
 

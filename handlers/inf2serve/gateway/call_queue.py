@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from inf2serve.engine.request import MOST_OVERTAKEN
 from inf2serve.errors import RequestError
 from inf2serve.gateway.affinity import WORTHWHILE_BYTES
 from inf2serve.gateway.call import Call
@@ -13,7 +14,7 @@ from inf2serve.gateway.replica import Replica
 
 
 class _KeyLane(NamedTuple):
-    """Its calls go in order. One that waits for an adapter holds up none that do not."""
+    """Calls that queue together. One that waits for an adapter holds up none that do not."""
 
     key_name: str
     adapter: str | None
@@ -61,7 +62,8 @@ class CallQueue:
         """Fill every free place."""
         while self._lanes and (turn := self._next_turn()):
             lane, replicas = turn
-            call, place = next(iter(self._lanes[lane].items()))
+            call = _next_call(self._lanes[lane])
+            place = self._lanes[lane][call]
             self._remove(lane, call)
             if place.cancelled():
                 continue
@@ -88,7 +90,7 @@ class CallQueue:
                 del self._lanes[lane]
 
     def _next_turn(self) -> tuple[_KeyLane, list[Replica]] | None:
-        """The lane whose turn it is, and the replicas that could take its first call."""
+        """The lane whose turn it is, and the replicas that could take its calls."""
         ready = [each for each in self._replicas if each.takes_calls]
         if free := [each for each in ready if self.running[each] < self._places(each)]:
             for lane in sorted(self._lanes, key=lambda lane: self._held[lane.key_name]):
@@ -116,3 +118,13 @@ class CallQueue:
         busy, least = self.running[replica], self.running[idlest]
         would_wait = busy >= replica.release.slots and least < idlest.release.slots
         return would_wait or busy - least > replica.release.slots // 2
+
+
+def _next_call(calls: Collection[Call]) -> Call:
+    """By priority and then by age, unless the first in line is a retry or has waited its fill."""
+    first = next(iter(calls))
+    if first.retries or first.times_overtaken >= MOST_OVERTAKEN:
+        return first
+    chosen = min(calls, key=lambda call: call.glimpse.priority)
+    first.times_overtaken += chosen is not first
+    return chosen

@@ -9,15 +9,12 @@ from typing import Any, NamedTuple, Protocol
 from pydantic_core import from_json, to_json
 
 from inf2serve.errors import suggest
+from inf2serve.protocols.names import PROMPT_FIELDS
 from inf2serve.tools.lines import parse_json
 
 ID_PREFIX = "batch_req_"
-PROMPT_FIELDS = (
-    *("model", "cache_salt", "tools", "system", "instructions"),
-    *("messages", "input", "inputs", "prompt"),
-)
-"""What decides a prompt's tokens, in the order in which templates use it. A body is written with
-these first, so sorting the bodies brings shared prefixes together."""
+FIRST_FIELDS = ("model", "cache_salt", *PROMPT_FIELDS)
+"""A body is written with these first, so sorting the bodies brings shared prefixes together."""
 STREAM_FIELDS = ("stream", "stream_options")
 """A result holds the whole reply, which these do not change."""
 AZURE_PATHS = ("chat/completions", "completions", "responses")
@@ -91,7 +88,7 @@ def read_job(line: int, text: str, served: str | None, model: str | None) -> Job
     path = url.strip().strip("/").lower()
     path = f"v1/{path}" if path in AZURE_PATHS else path
     body |= {"model": model} if model else {}
-    body = {key: body[key] for key in [*PROMPT_FIELDS, *body] if key in body}
+    body = {key: body[key] for key in [*FIRST_FIELDS, *body] if key in body}
     data = to_json({key: value for key, value in body.items() if key not in STREAM_FIELDS})
     digest = _digest(to_json([str(custom_id), path, served or body.get("model")]) + data)
     assert custom_id is not None
