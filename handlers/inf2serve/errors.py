@@ -6,6 +6,8 @@ from difflib import SequenceMatcher
 
 CANNOT_START = "inf2serve cannot start: "
 """Begins the line in which a worker gives the cause of a failed load."""
+WORKER_COUNT = "minWorkers (under serve, --replicas)"
+"""What a message calls the setting for how many copies of a model share the host."""
 
 
 class SetupError(Exception):

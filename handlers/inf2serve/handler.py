@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 import sys
-import time
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,10 +11,8 @@ from ts.context import Context
 
 from inf2serve.checkpoint import Checkpoint
 from inf2serve.config import ModelConfig, Settings, parse_config
-from inf2serve.engine.tokenizer import Tokenizer
 from inf2serve.errors import CANNOT_START, SetupError
-from inf2serve.protocols.generation import GenerationConfig
-from inf2serve.protocols.model import Model
+from inf2serve.loading import LONGEST_STEP_S, load_service
 from inf2serve.runners.base import DeviceLost, Runner
 from inf2serve.runners.choice import load_runner
 from inf2serve.service import Service
@@ -24,9 +21,6 @@ from inf2serve.torchserve.framing import FrontEnd
 from inf2serve.torchserve.metrics import Metrics
 
 logger = logging.getLogger(__name__)
-
-LONGEST_STEP_S = 600
-"""`responseTimeout` has to cover a compilation on 0.11, which is too long to wait for one step."""
 
 
 class BaseHandler:
@@ -61,43 +55,26 @@ class BaseHandler:
         return load_runner(checkpoint, settings, workers, archive)
 
     def _start(self, config: ModelConfig, context: Context) -> Service:
-        began = time.monotonic()
         archive = Path(context.system_properties["model_dir"])
         checkpoint = Checkpoint.from_archive(archive, config.settings)
-        settings = checkpoint.fit(config.settings.within(archive))
-        template = archive / settings.chat_template if settings.chat_template else None
-        tokenizer = Tokenizer(checkpoint, template)
-        GenerationConfig.read(checkpoint.generation)  # Refuse a bad one before a long compilation.
         # Under `inf2serve serve` each copy of the model is a TorchServe of its own.
         workers = int(os.environ.get("INF2SERVE_WORKERS", config.minWorkers))
-        runner = self.load_runner(checkpoint, settings, workers, archive)
-        runner.watch(_restart)
-        model = Model(
-            context.model_name, tokenizer, runner.abilities, settings, checkpoint.generation
-        )
-        service = Service(
-            model, runner, min(config.responseTimeout or LONGEST_STEP_S, LONGEST_STEP_S)
-        )
-        service.warm_up()
-
-        slots, placement = runner.abilities.num_slots, runner.placement
-        logger.info(
-            "Loaded in %.1f s: %s (%s), tp_degree %d, %s, %d slots of %d tokens",
-            time.monotonic() - began,
-            placement.device,
-            placement.backend,
-            placement.tp_degree,
-            placement.amp,
-            slots,
-            runner.abilities.max_length,
+        service = load_service(
+            context.model_name,
+            checkpoint,
+            config.settings.within(archive),
+            lambda settings: self.load_runner(checkpoint, settings, workers, archive),
+            on_lost=_restart,
+            # On 0.11 `responseTimeout` has to cover a compilation, which is too long for a step.
+            step_limit_s=min(config.responseTimeout or LONGEST_STEP_S, LONGEST_STEP_S),
         )
         could_join = config.minWorkers == 1 and not config.continuousBatching
-        if could_join or context.system_properties["batch_size"] < slots:
+        if could_join or context.system_properties["batch_size"] < service.load().slots:
             logger.warning(
                 "Requests will wait for each other, and some slots stay idle. Add "
                 "continuousBatching: true and batchSize: %d to model-config.yaml, "
                 "or make the archive with inf2serve build",
-                settings.front_end_batch_size,
+                config.settings.front_end_batch_size,
             )
         return service
 

@@ -47,7 +47,7 @@ class Service:
         self.api_key = ""
         self.on_close: list[Callable[[Summary], None]] = []
         self.exchanges: dict[str, Exchange] = {}
-        self._model = model
+        self._model, self.runner = model, runner
         self._listeners: dict[Request, tuple[Exchange, Choice]] = {}
         self._news = threading.Event()
         self._parsers = Parsers(self._parse)

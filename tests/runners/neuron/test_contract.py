@@ -52,6 +52,11 @@ def exercise(driver):
 class NeuronContract(RunnerContract):
     num_requests = 200
 
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def folder(awkward, pair):
+        return awkward[pair[0]]
+
     @pytest.mark.parametrize("length", [15, 16, 17, 31, 32, 33])
     def test_prompts_at_the_edge_of_a_bucket(self, driver, length):
         driver.join(1, length)
@@ -86,11 +91,6 @@ class NeuronContract(RunnerContract):
 
 
 class TestEveryPair(NeuronContract):
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def folder(awkward, pair):
-        return awkward[pair[0]]
-
     @pytest.fixture(scope="class")
     @staticmethod
     def runner(folder, library, pair):

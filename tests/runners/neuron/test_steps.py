@@ -41,11 +41,6 @@ SAMPLINGS = [
 class TestContract(NeuronContract):
     @pytest.fixture(scope="class")
     @staticmethod
-    def folder(awkward, pair):
-        return awkward[pair[0]]
-
-    @pytest.fixture(scope="class")
-    @staticmethod
     def runner(folder, nxdi, pair):
         return load_steps(folder, tp_degree=pair[1], speculation=4)
 

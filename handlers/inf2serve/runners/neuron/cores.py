@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from inf2serve.errors import SetupError
+from inf2serve.errors import WORKER_COUNT, SetupError
 from inf2serve.runners import locks
 from inf2serve.runners.neuron import environment
 from inf2serve.runners.neuron.instances import CORES_PER_CHIP
@@ -99,7 +99,7 @@ def check_room(degree: int, workers: int, inventory: Inventory) -> None:
     """Refuse what this host could not give even if it were idle."""
     needed, visible = degree * workers, visible_cores()
     need = f"{needed} NeuronCores are needed (tp_degree {degree} x {workers} worker(s))"
-    lower = "lower tp_degree" + (" or minWorkers and maxWorkers" if workers > 1 else "")
+    lower = "lower tp_degree" + (f" or {WORKER_COUNT}" if workers > 1 else "")
     if inventory.chips and needed > inventory.total:
         raise SetupError(
             f"{need}, but this host has only {inventory.total}; {lower}, or use a larger instance"

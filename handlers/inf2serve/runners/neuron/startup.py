@@ -11,7 +11,7 @@ import psutil
 
 from inf2serve.checkpoint import Checkpoint
 from inf2serve.config import Settings
-from inf2serve.errors import SetupError
+from inf2serve.errors import WORKER_COUNT, SetupError
 from inf2serve.runners import host
 from inf2serve.runners.neuron import (
     compiler,
@@ -153,7 +153,7 @@ def check_host_memory(blueprint: Blueprint, workers: int) -> None:
         larger = [each.name for each in INSTANCES if each.usable_host_bytes >= needed]
         fixes += [f"add {math.ceil((needed - on_host) / GIB)} GiB of swap"]
         fixes[-1] += f" or use an {larger[0]}" if larger else ""
-    fewer = ", or lower minWorkers" if memory.host_bytes(*blueprint.residents) <= room else ""
+    fewer = f", or lower {WORKER_COUNT}" if memory.host_bytes(*blueprint.residents) <= room else ""
     raise SetupError(
         f"{blueprint.neuron_library} needs {needed / GIB:.1f} GiB of host memory to load this "
         f"model in {workers} worker(s), with TorchServe and the runtime, but there is "

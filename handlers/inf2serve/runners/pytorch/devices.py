@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from inf2serve.config import Settings
-from inf2serve.errors import SetupError
+from inf2serve.errors import WORKER_COUNT, SetupError
 from inf2serve.runners import locks
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def _lock(index: int) -> bool:
 
 
 def _shortage(things: str, degree: int, workers: int, found: str) -> str:
-    keys = ["tp_degree"] * (degree > 1) + ["minWorkers and maxWorkers"] * (workers > 1)
+    keys = ["tp_degree"] * (degree > 1) + [WORKER_COUNT] * (workers > 1)
     return (
         f"{degree * workers} {things} are needed (tp_degree {degree} x {workers} worker(s)), but "
         f"this host has {found}; lower {' or '.join(keys)}, or use a larger machine"

@@ -4,7 +4,7 @@ import torch
 
 from inf2serve.checkpoint import Architecture
 from inf2serve.config import Settings
-from inf2serve.errors import SetupError
+from inf2serve.errors import WORKER_COUNT, SetupError
 from inf2serve.runners.host import total_memory
 from inf2serve.runners.pytorch.operators import Operators
 from inf2serve.runners.pytorch.shard import Shard
@@ -35,7 +35,7 @@ def check_memory(
     if weights + cache <= limit:
         return
     fixes = ["lower batch_size or max_length"] if weights < limit else []
-    fixes += ["lower minWorkers"] * (copies > 1)
+    fixes += [f"lower {WORKER_COUNT}"] * (copies > 1)
     fixes += ["set amp: bf16"] * (ops.dtype.itemsize > 2)
     fixes += ["set quantize: int8"] * (not ops.int8)
     raise SetupError(

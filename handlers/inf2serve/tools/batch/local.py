@@ -6,21 +6,17 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
-from inf2serve.engine.tokenizer import Tokenizer
 from inf2serve.errors import SetupError
-from inf2serve.protocols.generation import GenerationConfig
+from inf2serve.loading import load_service
 from inf2serve.protocols.message import Message
-from inf2serve.protocols.model import Model
 from inf2serve.protocols.reply import JSON
 from inf2serve.runners.base import DeviceLost
-from inf2serve.service import Service
 from inf2serve.tools.batch.job import BatchResult, Job, replied
 from inf2serve.tools.subject import Subject
 from inf2serve.torchserve import archive
 
 JOBS_PER_SLOT = 3
 """While one job runs, the next ones are parsed and wait in the engine, so no slot idles."""
-LONGEST_STEP_S = 600
 
 
 class LocalTarget:
@@ -37,7 +33,14 @@ class LocalTarget:
 
     @contextmanager
     def started(self) -> Iterator[None]:
-        self._service = self._load(Subject.open(self._model, self._config))
+        subject = Subject.open(self._model, self._config)
+        self._service = load_service(
+            self._name,
+            subject.checkpoint,
+            subject.settings,
+            lambda _: subject.load(),
+            on_lost=self._note_loss,
+        )
         gc.freeze()  # Else each full collection stops the engine to scan all that was imported.
         try:
             yield
@@ -48,7 +51,7 @@ class LocalTarget:
             gc.unfreeze()
             if not self._lost:  # Its last step may never return.
                 self._service.stop()
-                self._runner.close()
+                self._service.runner.close()
 
     def run(self, jobs: Iterator[Job], record: Callable[[BatchResult], None]) -> None:
         service = self._service
@@ -69,17 +72,6 @@ class LocalTarget:
                 if chunk.is_last:
                     del replies[key]
                     record(replied(job, chunk.status, bytes(reply)))
-
-    def _load(self, subject: Subject) -> Service:
-        checkpoint = subject.checkpoint
-        settings = checkpoint.fit(subject.settings)
-        template = Path(settings.chat_template) if settings.chat_template else None
-        tokenizer = Tokenizer(checkpoint, template)
-        GenerationConfig.read(checkpoint.generation)  # Refuse a bad one before a long compilation.
-        runner = self._runner = subject.load()
-        runner.watch(self._note_loss)
-        model = Model(self._name, tokenizer, runner.abilities, settings, checkpoint.generation)
-        return Service(model, runner, LONGEST_STEP_S)
 
     def _note_loss(self, error: DeviceLost) -> None:
         self._lost = error
