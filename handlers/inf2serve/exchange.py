@@ -10,15 +10,12 @@ from pydantic_core import to_json
 from inf2serve.engine.request import Event
 from inf2serve.errors import RequestError
 from inf2serve.protocols.message import Message
+from inf2serve.protocols.names import EAGER_HEADER, TICKET_HEADER
 from inf2serve.protocols.refusals import error_for_path, error_status
 from inf2serve.protocols.reply import JSON, Reply, Usage
 
 CHUNK_BYTES = 2**19
 """The most in one chunk, unless its transport takes a reply only whole."""
-TICKET_HEADER = "inf2serve-ticket"
-EAGER_HEADER = "inf2serve-eager"
-"""Asks for the 200 as soon as the body is parsed, since TorchServe tells of a disconnect only after
-that. A failure before the first byte then leaves the body empty, and only the summary has it."""
 
 
 class Chunk(NamedTuple):

@@ -67,6 +67,7 @@ class BaseHandler:
             on_lost=_restart,
             # On 0.11 `responseTimeout` has to cover a compilation, which is too long for a step.
             step_limit_s=min(config.responseTimeout or LONGEST_STEP_S, LONGEST_STEP_S),
+            source=os.environ.get("INF2SERVE_MODEL_SOURCE", ""),
         )
         could_join = config.minWorkers == 1 and not config.continuousBatching
         if could_join or context.system_properties["batch_size"] < service.load().slots:

@@ -25,6 +25,7 @@ def load_service(
     load_runner: Callable[[Settings], Runner],
     on_lost: Callable[[DeviceLost], None],
     step_limit_s: float = LONGEST_STEP_S,
+    source: str = "",
 ) -> Service:
     """`load_runner` may compile for an hour, so whatever else can be refused comes before it."""
     began, settings = time.monotonic(), checkpoint.fit(settings)
@@ -35,7 +36,7 @@ def load_service(
     runner = load_runner(settings)
     runner.watch(on_lost)
     abilities, placement = runner.abilities, runner.placement
-    model = Model(name, tokenizer, abilities, settings, checkpoint.generation)
+    model = Model(name, tokenizer, abilities, settings, checkpoint.generation, source)
     service = Service(model, runner, step_limit_s)
     service.warm_up()
     logger.info(

@@ -15,6 +15,7 @@ from inf2serve.engine.scheduler import Scheduler
 from inf2serve.engine.thread import EngineThread
 from inf2serve.errors import RequestError, SetupError
 from inf2serve.exchange import CHUNK_BYTES, Chunk, Exchange, Summary
+from inf2serve.protocols.admission import offered_keys, wrong_key
 from inf2serve.protocols.message import Message
 from inf2serve.protocols.model import Model
 from inf2serve.protocols.parsers import Parsers
@@ -157,14 +158,10 @@ class Service:
                 break
 
     def _parse(self, message: Message) -> Reply:
-        scheme, _, bearer = message.headers.get("authorization", "").partition(" ")
-        offered = [
-            bearer if scheme.lower() == "bearer" else "",
-            message.headers.get("x-api-key", ""),
-        ]
-        wanted = self.api_key.encode()
-        if wanted and not any(hmac.compare_digest(x.strip().encode(), wanted) for x in offered):
-            raise RequestError("Send the API key as 'Authorization: Bearer KEY'", status=401)
+        headers, wanted = message.headers, self.api_key.encode()
+        offered = offered_keys(headers.get("authorization", ""), headers.get("x-api-key", ""))
+        if wanted and not any(hmac.compare_digest(key.encode(), wanted) for key in offered):
+            raise wrong_key()
         return parse(message, self._model)
 
     def _proceed(self, exchange: Exchange, done: Future[Any]) -> None:

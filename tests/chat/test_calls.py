@@ -2,6 +2,7 @@
 
 import pytest
 
+from inf2serve.errors import RequestError
 from tests.support.chat import tool
 
 READ = {"properties": {"end": {"type": "integer"}, "start": {"type": "integer"}, "path": {}}}
@@ -126,3 +127,18 @@ def test_tgi_names_a_tool_in_several_ways(chats, choice):
     say = chats("llama").say
     assert say(LLAMA_REST, tools=TOOLS, tool_choice=choice) == {"calls": [REST]}
     assert say(LLAMA, tools=TOOLS, tool_choice=choice) is None
+
+
+@pytest.mark.parametrize("name", ["Page[int]", "météo", "get weather", "a@b"])
+@pytest.mark.parametrize(("style", "one", "two"), ONE_AND_TWO_CALLS)
+def test_a_name_need_not_be_an_identifier(chats, style, one, two, name):
+    said = chats(style).say(two.replace("rest", name), tools=[*TOOLS, tool(name)])
+    assert said == {"calls": [CALL, (name, {})]}
+    said = chats(style).say(one.replace("read", name), tools=[tool(name, READ)])
+    assert said == {"calls": [(name, CALL[1])]}
+
+
+@pytest.mark.parametrize("name", ['a"b', "a\\b", "a\nb", "</tool_call>", " a", "a ", "", "a" * 129])
+def test_a_name_that_could_break_a_call_is_refused(chats, name):
+    with pytest.raises(RequestError, match=r"tools\.0\.function\.name"):
+        chats("hermes").say("Hi", tools=[tool(name)])

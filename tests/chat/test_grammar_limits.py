@@ -11,12 +11,11 @@ from inf2serve.engine import grammar as grammars
 from inf2serve.engine.grammar import (
     GrammarCompiler,
     choice_grammar,
-    json_grammar,
     lark_grammar,
     regex_grammar,
 )
 from inf2serve.engine.matcher.process import GrammarLimits
-from inf2serve.engine.matcher.source import GrammarSource, ToolSchema
+from inf2serve.engine.matcher.source import GrammarSource, ToolSchema, json_grammar
 from inf2serve.errors import RequestError
 
 SLOW = regex_grammar("a?" * 90_000)

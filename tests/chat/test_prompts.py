@@ -1,5 +1,7 @@
 """A client's data stays text in the prompt, and a clean chat has transformers' own ids."""
 
+import re
+
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -144,9 +146,47 @@ def test_any_template_takes_a_tool_loop(chats, style, tools):
     assert ('"name": "f"' in text[: places[0]]) == bool(tools)
 
 
-def test_a_clients_own_disorder_is_still_refused(chats):
-    with pytest.raises(RequestError, match="template refuses them: Alternate"):
-        chats("alternating").prompt([user("a"), user("b")], tools=[tool("f")])
+def said(roles):
+    """A message for each initial, whose text is its number."""
+    names = {"s": "system", "d": "developer", "u": "user", "a": "assistant"}
+    return [{"role": names[role], "content": str(number)} for number, role in enumerate(roles)]
+
+
+@pytest.mark.parametrize(
+    ("roles", "turns"),
+    [
+        ("uu", ["0\n\n1"]),
+        ("du", ["0\n\n1"]),
+        ("sdu", ["0\n\n1\n\n2"]),
+        ("uadu", ["0", "1", "2\n\n3"]),
+        ("uaau", ["0", "1\n\n2", "3"]),
+        ("au", ["", "0", "1"]),
+        ("sau", ["0", "1", "2"]),
+    ],
+)
+def test_any_order_of_roles_suits_a_template_that_wants_them_to_alternate(chats, roles, turns):
+    chat = chats("alternating")
+    expected = [each | {"content": text} for each, text in zip(said("uau"), turns, strict=False)]
+    assert chat.prompt(said(roles)) == chat.prompt(expected)
+    with_tools = chat.spell(chat.prompt(said(roles), tools=[tool("f")]))
+    assert re.findall(r"\d", with_tools) == re.findall(r"\d", "".join(turns))
+
+
+def test_a_strict_template_keeps_its_system_turn_and_its_own_list_of_tools(checkpoints, tmp_path):
+    strict = "{% if messages | length > 2 %}{{ raise_exception('Two at most') }}{% endif %}"
+    chat = Chat(save_style(checkpoints["opt"], tmp_path, strict + HERMES, *STYLES["hermes"][1:]))
+    joined = [{"role": "system", "content": "0\n\n1"}, user("2\n\n3")]
+    assert chat.prompt(said("sduu"), tools=[tool("f")]) == chat.prompt(joined, tools=[tool("f")])
+    with pytest.raises(RequestError, match="template refuses them: Two at most"):
+        chat.prompt(said("uau"))
+
+
+def test_verbosity_is_asked_for_in_the_system_message(chats):
+    chat = chats("hermes")
+    assert chat.prompt(said("su"), verbosity="medium") == chat.prompt(said("su"))
+    brief, full = (chat.spell(chat.prompt(said("su"), verbosity=x)) for x in ("low", "high"))
+    assert "system\n0\n\nKeep your answers brief.<|im_end|>" in brief and "in detail" in full
+    assert "system\nKeep your" in chat.spell(chat.prompt(said("u"), verbosity="low"))
 
 
 def test_a_template_that_knows_no_tools_is_asked_for_the_answer_once_after_the_results(chats):
@@ -187,6 +227,7 @@ def test_what_clients_send_unasked_changes_nothing(chats):
     ("body", "complaint"),
     [
         ({"messages": [{"role": "user", "contnet": "Hi"}]}, "did you mean content"),
+        ({"messages": [{"role": "user", "name": "Bo", "Content": "Hi"}]}, "did you mean content"),
         ({"messages": [user("Hi", images=["AAAA"])]}, "images: not supported"),
         ({"messages": [user([{"type": "image_url"}])]}, "text parts only"),
         ({"messages": [user(["a"] * 5000)]}, "over 4096 parts"),

@@ -36,6 +36,7 @@ def test_where_the_body_chooses_an_error_suits_the_clients_of_both_openai_and_tg
         ({}, "missing_required_parameter"),
         ({"messages": HI, "colour": 1}, "unknown_parameter"),
         ({"messages": HI, "use_beam_search": True}, "unsupported_parameter"),
+        ({"messages": HI, "documents": [{"text": "a"}]}, "unsupported_parameter"),
         ({"messages": HI, "reasoning_effort": "low"}, "unsupported_parameter"),
         ({"messages": HI, "model": "nope"}, "model_not_found"),
     ],
@@ -96,7 +97,7 @@ def test_a_slip_gets_a_suggestion(word, name):
 @pytest.mark.parametrize("path", BODIES)
 def test_the_model_field_picks_an_adapter_on_each_route(app, path):
     body = BODIES[path]("Hi")
-    for name, adapter in [("sql", 1), ("tiny", 0)]:
+    for name, adapter in [("sql", 1), ("tiny", 0), ("http://localhost:8080", 0)]:
         assert (app.send(body | {"model": name}, path).status, app.runner.adapter) == (200, adapter)
     assert app.send(body | {"model": "sqll"}, path).status == 404
 
@@ -106,3 +107,9 @@ def test_anthropics_header_carries_the_key(app, monkeypatch):
     assert app.send({"messages": HI}, "v1/messages", x_api_key="secret").status == 200
     answer = app.send({"messages": HI}, "v1/messages", x_api_key="guess")
     assert (answer.status, answer.refusal["type"]) == (401, "authentication_error")
+
+
+def test_the_id_that_a_model_was_loaded_by_is_a_name_for_it(app, monkeypatch):
+    monkeypatch.setattr(app.model, "source", "org/Tiny")
+    reply = app.send({"messages": HI, "model": "org/Tiny"}, "v1/chat/completions")
+    assert (reply.status, app.runner.adapter) == (200, 0)

@@ -166,3 +166,17 @@ def test_truncation_cuts_no_input_that_fits_and_never_the_last_turn(app):
     assert prompt_of(app, body | {"truncation": "auto"}, PATH) == prompt_of(app, body, PATH)
     body = {"input": [*turns(2), {"role": "user", "content": "zq " * 2000}], "truncation": "auto"}
     assert app.send(body, PATH).refusal["code"] == "context_length_exceeded"
+
+
+def test_the_agents_sdks_default_settings_are_honoured(app):
+    body = {"input": "Hi", "text": {"verbosity": "low"}, "reasoning": {"effort": "none"}}
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": "none"}
+    expected = prompt_of(app, chat | {"verbosity": "low"}, "v1/chat/completions")
+    assert prompt_of(app, body, PATH) == expected != prompt_of(app, chat, "v1/chat/completions")
+
+
+def test_a_format_that_is_not_strict_takes_any_schema(app):
+    wanted = {"type": "json_schema", "name": "s", "schema": {"type": "array", "uniqueItems": True}}
+    body = {"input": "Hi", "max_output_tokens": 2}
+    assert app.send(body | {"text": {"format": wanted}}, PATH).status == 400
+    assert app.send(body | {"text": {"format": wanted | {"strict": False}}}, PATH).status == 200

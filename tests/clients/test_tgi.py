@@ -90,6 +90,7 @@ def test_tokenize_places_each_token_in_the_text(app):
     assert [each["id"] for each in tokens] == app.tokenizer.encode(text)
     assert "".join(each["text"] for each in tokens) == text
     assert all(text.encode()[x["start"] : x["stop"]].decode() == x["text"] for x in tokens)
+    assert app.send({"inputs": text, "parameters": {"truncate": 2}}, "tokenize").json == tokens[-2:]
 
 
 def test_chat_tokenize_and_info(app):

@@ -31,6 +31,16 @@ def test_stop_token_ids(app):
     assert "stop_reason" not in complete(app)
 
 
+def test_a_stop_string_counts_only_after_min_tokens(app):
+    app.will_say("a!b!c")
+    assert [complete(app, stop="!", min_tokens=n)["text"] for n in (1, 2)] == ["a", "a!b"]
+
+
+def test_the_digits_and_word_characters_of_a_regex_are_ascii(app):
+    app.will_write("\u0663\u00e9")
+    assert complete(app, guided_regex=r"\d\w", temperature=0)["text"].isascii()
+
+
 def test_a_call_that_a_stop_token_cuts_is_not_reported_as_made(app):
     app.will_write(CALL)
     one = app.tokenizer.token_bytes.index(b"1")
@@ -78,6 +88,7 @@ GUIDES = [
     ("regex", "x{3}/", "xxx/"),
     ("choice", ['"a|b'], '"a|b'),
     ("grammar", 'root ::= "SELECT " column\ncolumn ::= "x"', "SELECT x"),
+    ("grammar", '?start: column\n?column: "x"', "x"),
     ("grammar", 'start: "a" body\nbody: "b"  // The same name as one of our own rules.', "ab"),
 ]
 

@@ -17,6 +17,8 @@ PATHS = {f"/{path}": path for path in AT_ROOT} | {
     "/predictions/m": "",
     "/predictions/m/1.0": "",
     "/predictions/m/1.0/v1/chat/completions": "v1/chat/completions",
+    "/predictions/m/v1/chat/completions": "v1/chat/completions",
+    "/predictions/m/tokenize": "tokenize",
     "/predictions/m/1.0/v1/new%0D%C3%A9": "v1/new%0D%C3%A9",
     "/invocations": "",
     "/invocations?model_name=m": "",
@@ -54,7 +56,7 @@ async def test_what_is_unknown_never_reaches_a_replica(serve, host):
 
 async def test_hugging_faces_clients_need_not_know_the_models_name(serve):
     gateway = await serve()
-    for name in ["tgi", "dummy"]:
+    for name in ["tgi", "dummy", "http://127.0.0.1:8080"]:
         assert (await gateway.ask("/v1/chat/completions", model=name))["model"] == "m"
     assert (await gateway.get("/info")).status == 200
 
@@ -91,6 +93,19 @@ async def test_an_adapter_of_two_models_is_chosen_by_url(serve, tmp_path):
     gateway = await serve(*(write_archive(tmp_path / name, adapters=["x"]) for name in "ab"))
     assert (await gateway.post(model="x")).status == 400
     assert (await gateway.ask("/predictions/b", model="x"))["model"] == "b"
+
+
+async def test_tgis_adapter_id_is_seen_as_the_adapter(serve, host, tmp_path):
+    gateway = await serve(write_archive(tmp_path / "a", adapters=["x"]))
+    gateway.later("/generate", parameters={"adapter_id": "x", "priority": 3}, pause="open")
+    await until(lambda: host.requests)
+    [call] = gateway.server.gateway.calls
+    assert (call.adapter, call.glimpse.priority) == ("x", 3)
+
+
+async def test_a_replica_is_told_what_its_model_was_loaded_by(serve, host, model):
+    await serve(model)
+    assert host.running[0].env["INF2SERVE_MODEL_SOURCE"] == str(model)
 
 
 async def test_two_models_cannot_have_one_name(serve, model):

@@ -111,7 +111,7 @@ def schema_format(schema):
             "messages.0.content",
         ),
         (CHAT | {"top_logprobs": 2}, "top_logprobs"),
-        (CHAT | {"verbosity": "low"}, "verbosity"),
+        (CHAT | {"modalities": ["audio"]}, "modalities"),
         (CHAT | {"tool_choice": "required"}, "tool_choice"),
         (CHAT | {"tools": [tool()], "tool_choice": tool("g")}, "tool_choice"),
         (CHAT | {"tools": [tool('a"b')]}, "tools.0.function.name"),

@@ -33,14 +33,22 @@ class Choice:
         continues: bool,
         skip_special_tokens: bool = True,
         include_stop: bool = False,
+        stops_after: int = 0,
     ) -> None:
-        """Text that `continues` its prompt keeps the space or the character that joins the two."""
+        """Text that `continues` its prompt keeps the space or the character that joins the two.
+
+        Stop strings are not looked for in the first `stops_after` tokens.
+        """
         self.request = request
         self.tokens: list[OutputToken] = []
         self.finish: Finish | None = None
         self.cached_tokens = 0
         """How many of the prompt's tokens were already in the KV cache."""
-        self._tokenizer, self._include_stop = tokenizer, include_stop
+        self._tokenizer, self._include_stop, self._stops_after = (
+            tokenizer,
+            include_stop,
+            stops_after,
+        )
         self._detokenizer = Detokenizer(tokenizer, None if skip_special_tokens else frozenset())
         # A stop string may name a special token, or be completed once special tokens are left out.
         self._stops_as_written = StopFinder(stops, include_stop)
@@ -108,6 +116,8 @@ class Choice:
 
     def _cut(self, text: str, hidden: str, is_last: bool) -> str:
         """The text that is now known to come before any stop string."""
+        if len(self.tokens) < self._stops_after:
+            return text
         written, shown = self._stops_as_written, self._stops_as_shown
         text = written.add(text)
         if hidden:

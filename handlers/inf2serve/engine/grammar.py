@@ -21,7 +21,6 @@ from inf2serve.engine.matcher.process import GrammarLimits, Mask, Vocabulary
 from inf2serve.engine.matcher.source import (
     GrammarSource,
     choice_grammar,
-    json_grammar,
     lark_grammar,
     regex_grammar,
 )
@@ -33,7 +32,6 @@ __all__ = [
     "GrammarCompiler",
     "GrammarSource",
     "choice_grammar",
-    "json_grammar",
     "lark_grammar",
     "regex_grammar",
 ]

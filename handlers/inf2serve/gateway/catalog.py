@@ -6,7 +6,7 @@ from typing import Any
 from inf2serve.errors import RequestError
 from inf2serve.gateway.pool import ReplicaPool
 from inf2serve.gateway.routes import Route
-from inf2serve.protocols.names import UNNAMED_MODELS
+from inf2serve.protocols.names import is_unnamed
 
 
 class Catalog:
@@ -35,7 +35,7 @@ class Catalog:
         if model and model in self.pools:
             return self.pools[model]
         pools = list(self.pools.values())
-        if len(pools) == 1 and (not route.path or (model or "") in UNNAMED_MODELS):
+        if len(pools) == 1 and (not route.path or is_unnamed(model or "")):
             return pools[0]
         if not model:
             raise RequestError(f"Send valid JSON that names one of {self._known()}", "model")

@@ -19,19 +19,13 @@ from inf2serve.gateway.refusals import error_body
 from inf2serve.gateway.relay import relay
 from inf2serve.gateway.room import CALL_BYTES, WaitingRoom, queue_full
 from inf2serve.gateway.routes import MODEL_LIST, TOKENIZING
-from inf2serve.protocols.limits import BODY_BYTES
+from inf2serve.protocols.admission import check_body_size
 
 logger = logging.getLogger(__name__)
 
 UPLOAD_S = 60
 QUIET_S = 1.0
-FORWARDED = (
-    "content-type",
-    "accept",
-    "anthropic-version",
-    "anthropic-beta",
-    "x-amzn-sagemaker-custom-attributes",
-)
+FORWARDED = ("content-type", "accept", "anthropic-version")
 """No other header passes: a client cannot name a scope, and TorchServe resends each every step."""
 FORM_PARTS = 16
 
@@ -107,21 +101,22 @@ class Gateway:
         await self._read(call, caller)
         pool = pool or self.catalog.named_by_body(route, call.glimpse.model)
         call.model = pool.name
-        if call.glimpse.model in pool.models and call.glimpse.model != pool.name:
-            call.adapter = call.glimpse.model
+        wanted = call.glimpse.adapter_id or call.glimpse.model
+        if wanted in pool.models and wanted != pool.name:
+            call.adapter = wanted
         await _queue_and_relay(call, caller, pool)
 
     async def _read(self, call: Call, caller: Caller) -> None:
         """The body's size and the room for it are checked before each part of it is asked for."""
         headers, reserved = caller.headers, caller.declared_bytes
-        _check_size(reserved)
+        check_body_size(reserved)
         header_bytes = sum(len(name) + len(value) for name, value in headers.items())
         self.room.reserve(call, CALL_BYTES + 2 * header_bytes + reserved)
         body = bytearray()
         with call.deadline(UPLOAD_S, f"The body took over {UPLOAD_S} s to arrive", 408):
             async for data in caller.read():
                 if (size := len(body) + len(data)) > reserved:
-                    _check_size(size)
+                    check_body_size(size)
                     self.room.reserve(call, size - reserved)
                     reserved = size
                 body += data
@@ -130,11 +125,6 @@ class Gateway:
         offered = {name: headers.get(name, "") for name in FORWARDED}
         call.headers = {name: value for name, value in offered.items() if value and value.isascii()}
         call.body = _limit_form(bytes(body), offered["content-type"].lower())
-
-
-def _check_size(size: int) -> None:
-    if size > BODY_BYTES:
-        raise RequestError(f"The body is over the limit of {BODY_BYTES} bytes", status=413)
 
 
 def _limit_form(body: bytes, content_type: str) -> bytes:

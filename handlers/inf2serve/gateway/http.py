@@ -15,8 +15,8 @@ from inf2serve.gateway import pages, refusals
 from inf2serve.gateway.call import Call, Caller, request_id
 from inf2serve.gateway.core import Gateway
 from inf2serve.gateway.guard import BrowserGuard
-from inf2serve.gateway.keys import offered_keys
 from inf2serve.gateway.routes import Route, find_route
+from inf2serve.protocols.admission import offered_keys
 
 STALLED_READER_S = 60
 DELIVERY_POLL_S = 0.02

@@ -11,7 +11,8 @@ from typing import NamedTuple, NoReturn
 
 import webencodings
 
-from inf2serve.errors import RequestError, SetupError
+from inf2serve.errors import SetupError
+from inf2serve.protocols.admission import wrong_key
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Keys:
     def require(self, offered: Iterable[str]) -> Tenant:
         if tenant := self.find(offered):
             return tenant
-        raise RequestError("Send the API key as 'Authorization: Bearer KEY'", status=401)
+        raise wrong_key()
 
     async def follow(self, file: Path) -> NoReturn:
         """Take up each change once two reads agree, so that no half-written key is ever valid."""
@@ -81,12 +82,6 @@ class Keys:
     def _digest(self, key: str) -> str:
         data = key.encode(errors="surrogateescape")
         return hashlib.blake2s(data, key=self._salt, digest_size=16).hexdigest()
-
-
-def offered_keys(authorization: str, api_key: str = "") -> list[str]:
-    """The keys in the values of OpenAI's header and of Anthropic's."""
-    scheme, _, bearer = authorization.partition(" ")
-    return [bearer.strip() if scheme.lower() == "bearer" else "", api_key.strip()]
 
 
 def _read(file: Path) -> str:

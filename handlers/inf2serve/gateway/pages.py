@@ -11,11 +11,12 @@ from inf2serve.errors import RequestError
 from inf2serve.gateway.call import JSON
 from inf2serve.gateway.core import Gateway
 from inf2serve.gateway.guard import BrowserGuard
-from inf2serve.gateway.keys import NOBODY, offered_keys
+from inf2serve.gateway.keys import NOBODY
 from inf2serve.gateway.metrics import CONTENT_TYPE
 from inf2serve.gateway.pool import ReplicaPool
 from inf2serve.gateway.refusals import error_body
 from inf2serve.gateway.routes import Route
+from inf2serve.protocols.admission import offered_keys
 
 Page = Callable[[Gateway, web.BaseRequest], Awaitable[web.Response]]
 

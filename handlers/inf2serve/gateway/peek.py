@@ -10,14 +10,14 @@ from inf2serve.protocols.names import PROMPT_FIELDS
 
 PROMPT_BYTES = 128 * 1024
 
-_Fields = defstruct(
-    "_Fields", [(name, Raw, Raw()) for name in ("model", "priority", "cache_salt", *PROMPT_FIELDS)]
-)
+_NAMES = ("model", "adapter_id", "priority", "cache_salt", "parameters", *PROMPT_FIELDS)
+_Fields = defstruct("_Fields", [(name, Raw, Raw()) for name in _NAMES])
 """The decoder builds no object for these or any other field, so no body is slow to read."""
 
 
 class Glimpse(NamedTuple):
     model: str | None = None
+    adapter_id: str | None = None
     priority: int = 0
     cache_salt: bytes = b""
     prompt: bytes = b""
@@ -28,11 +28,15 @@ def peek(body: bytes, charset: str) -> Glimpse:
     """Never fails: what is not a JSON object is raw text, or the handler's to refuse."""
     with suppress(ValueError, LookupError, RecursionError):
         fields: Any = json.decode(webencodings.decode(body, charset)[0], type=_Fields)
+        options: Any = fields
+        if bytes(fields.parameters).startswith(b"{"):  # That is where TGI has them.
+            options = json.decode(fields.parameters, type=_Fields)
         parts = b"".join(getattr(fields, name) for name in PROMPT_FIELDS)
         return Glimpse(
             _text(fields.model),
-            _number(fields.priority),
-            bytes(fields.cache_salt)[:256],
+            _text(options.adapter_id),
+            _number(options.priority),
+            bytes(fields.cache_salt or options.cache_salt)[:256],
             parts[:PROMPT_BYTES].rstrip(b'"] \t\r\n'),
         )
     return Glimpse(prompt=body[:PROMPT_BYTES])

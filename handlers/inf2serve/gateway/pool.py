@@ -99,7 +99,9 @@ class ReplicaPool:
             await asyncio.sleep(pause_s)
 
     async def _run(self, replica: Replica) -> None:
-        async with replica.launched(self._folder, self._share.environment(replica.release)):
+        env = self._share.environment(replica.release)
+        env["INF2SERVE_MODEL_SOURCE"] = self.source.model
+        async with replica.launched(self._folder, env):
             self.replicas[replica.number] = replica
             try:
                 await replica.watch()

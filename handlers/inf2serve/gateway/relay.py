@@ -14,6 +14,7 @@ from inf2serve.gateway.call_queue import CallQueue
 from inf2serve.gateway.replica import Replica
 from inf2serve.gateway.reports import WorkerReport
 from inf2serve.gateway.sockets import BROKEN
+from inf2serve.protocols.names import EAGER_HEADER, SCOPE_HEADER
 
 RETRIES = 1
 """A request that kills its worker must not go on to kill them all."""
@@ -64,8 +65,7 @@ async def _post(call: Call, replica: Replica) -> aiohttp.ClientResponse:
         old_handler.check_route(call.route)
     else:
         ticket, call.report = replica.reports.expect()
-    # An eager handler says 200 as soon as it has parsed the body, so that it sees a disconnect.
-    headers = {**call.headers, "inf2serve-scope": call.tenant.scope, "inf2serve-eager": "1"}
+    headers = {**call.headers, SCOPE_HEADER: call.tenant.scope, EAGER_HEADER: "1"}
     return await replica.post(quote(call.route.path, errors="replace"), ticket, headers, call.body)
 
 

@@ -18,6 +18,7 @@ from inf2serve.gateway.affinity import RecentPrompts
 from inf2serve.gateway.release import Release
 from inf2serve.gateway.reports import ReportPipe
 from inf2serve.gateway.sockets import BROKEN, PrivateSocket, listener_properties
+from inf2serve.protocols.names import TICKET_HEADER
 from inf2serve.torchserve import launcher, properties
 
 logger = logging.getLogger(__name__)
@@ -108,7 +109,7 @@ class Replica:
 
         `path` travels in the `url_path` header, which /invoke passes to the handler unchanged.
         """
-        own = {"url_path": path, "inf2serve-ticket": ticket, "Authorization": f"Bearer {self._key}"}
+        own = {"url_path": path, TICKET_HEADER: ticket, "Authorization": f"Bearer {self._key}"}
         url = f"/models/{self.release.name}/invoke"
         return await self._inference.session.post(url, data=body, headers={**headers, **own})
 

@@ -25,6 +25,8 @@ AT_ROOT = TOKENIZING | {
     "generate_stream",
 }
 MODEL_LIST = re.compile(r"v1/models(?:/(?P<id>.+))?")
+UNVERSIONED = re.compile(r"predictions/(?P<model>[^/]+)/(?P<path>.+)")
+"""TorchServe itself would take the start of this path for a version."""
 TORCHSERVE = [
     re.compile(r"predictions/(?P<model>[^/]+)(?:/(?P<version>[^/]+)(?:/(?P<path>.+))?)?"),
     re.compile(r"models/(?P<model>[^/]+)/invoke"),
@@ -59,12 +61,18 @@ def find_route(method: str, path: str, model_name: str | None) -> Route:
 def _match(path: str, model_name: str | None) -> Route:
     if path == "invocations":
         return Route(model=model_name or None)
+    if (found := UNVERSIONED.fullmatch(path)) and _is_route(found["path"]):
+        return Route(found["path"], found["model"])
     for pattern in TORCHSERVE:
         if found := pattern.fullmatch(path):
             return Route(**{name: part for name, part in found.groupdict().items() if part})
-    if path in AT_ROOT or MODEL_LIST.fullmatch(path):
+    if _is_route(path):
         return Route(path)
     raise RequestError(
         "There is no such route. Try /v1/chat/completions, /v1/models or /predictions/NAME",
         status=404,
     )
+
+
+def _is_route(path: str) -> bool:
+    return path in AT_ROOT or bool(MODEL_LIST.fullmatch(path))

@@ -9,8 +9,8 @@ from google.protobuf import descriptor_pb2, message_factory, text_format
 
 from inf2serve.gateway.call import Call, Caller, request_id
 from inf2serve.gateway.core import Gateway
-from inf2serve.gateway.keys import offered_keys
 from inf2serve.gateway.routes import Route
+from inf2serve.protocols.admission import offered_keys
 from inf2serve.protocols.limits import BODY_BYTES
 
 SERVICE = "org.pytorch.serve.grpc.inference.InferenceAPIsService"

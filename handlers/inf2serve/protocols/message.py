@@ -10,6 +10,7 @@ import webencodings
 
 from inf2serve.errors import RequestError
 from inf2serve.protocols import limits
+from inf2serve.protocols.admission import check_body_size
 
 TOO_MANY_VALUES = f"too many JSON values; one body may hold {limits.JSON_VALUES}"
 
@@ -54,10 +55,7 @@ class Message:
                 "The body was sent as a form, which loses its text. With curl, send a file with "
                 "-T, or add -H 'Content-Type: application/json' or -H 'Content-Type: text/plain'"
             )
-        if len(self.body) > limits.BODY_BYTES:
-            raise RequestError(
-                f"The body is over the limit of {limits.BODY_BYTES} bytes", status=413
-            )
+        check_body_size(len(self.body))
         text = _decode(self.body, header.get_content_charset("utf-8"))
         if not text:
             raise RequestError("The body is empty; send a prompt as text or JSON")

@@ -20,9 +20,9 @@ from inf2serve.protocols.defaults import Defaults
 from inf2serve.protocols.fields import Extras, Options
 from inf2serve.protocols.generation import HistoryBias, SequenceBiases
 from inf2serve.protocols.message import Message
+from inf2serve.protocols.names import SCOPE_HEADER, is_unnamed
 from inf2serve.runners.base import Abilities
 
-SCOPE_HEADER = "inf2serve-scope"
 SEED_BITS = 53
 """A seed that a reply reports has to survive as a number in JavaScript."""
 
@@ -35,8 +35,10 @@ class Model:
         abilities: Abilities,
         settings: Settings,
         generation: dict[str, Any],
+        source: str = "",
     ) -> None:
-        self.name, self.tokenizer, self.abilities = name, tokenizer, abilities
+        """`source` is the Hugging Face id or the folder that the user gave, if that is known."""
+        self.name, self.source, self.tokenizer, self.abilities = name, source, tokenizer, abilities
         if name in abilities.adapters:
             raise SetupError(f"The adapter {name!r} has the model's own name; rename it")
         self.names = [name, *abilities.adapters]
@@ -59,6 +61,8 @@ class Model:
     def named(self, name: str, field: str) -> "Model":
         """The same model, under the adapter of this name or under none."""
         if name not in self.names:
+            if is_unnamed(name) or name == self.source:
+                return self
             hint = suggest(name[:100], self.names)
             raise RequestError(f"there is no model {name[:100]!r}{hint}", field, status=404)
         model = copy(self)
@@ -117,6 +121,7 @@ class Model:
                 extras.continues,
                 options.skip_special_tokens,
                 options.include_stop_str_in_output,
+                stops_after=options.min_tokens or 0,
             )
             for request in requests
             for index in range(extras.n)

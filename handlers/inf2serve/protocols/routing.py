@@ -9,7 +9,7 @@ from inf2serve.protocols import tokens
 from inf2serve.protocols.anthropic.reply import MessagesReply, count_tokens
 from inf2serve.protocols.message import Message
 from inf2serve.protocols.model import Model
-from inf2serve.protocols.names import OPEN_PATHS, TGI_ROOT, UNNAMED_MODELS
+from inf2serve.protocols.names import OPEN_PATHS, TGI_ROOT
 from inf2serve.protocols.openai.chat import ChatReply
 from inf2serve.protocols.openai.completions import CompletionReply
 from inf2serve.protocols.openai.models import ModelsReply
@@ -81,8 +81,7 @@ def _parse_json(make_reply: Format, body: dict[str, Any], model: Model) -> Reply
     """`model` may be any text, unless there are adapters: then a typo would pick the wrong one."""
     name = body.get("model")
     if model.abilities.adapters and isinstance(name, str):
-        is_unnamed = name in UNNAMED_MODELS and name not in model.names
-        model = model if is_unnamed else model.named(name, "model")
+        model = model.named(name, "model")
     return make_reply(body, model)
 
 

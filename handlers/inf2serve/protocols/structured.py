@@ -6,30 +6,26 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 import pydantic_core
 from pydantic import BeforeValidator, Field
 
-from inf2serve.engine.grammar import (
-    GrammarSource,
-    choice_grammar,
-    json_grammar,
-    lark_grammar,
-    regex_grammar,
-)
+from inf2serve.engine.grammar import GrammarSource, choice_grammar, lark_grammar, regex_grammar
+from inf2serve.engine.matcher.answers import AnswerSchema
 from inf2serve.errors import RequestError
 from inf2serve.protocols import limits
 from inf2serve.protocols.fields import Fields
 
-ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = AnswerSchema({"type": "object"})
 
 
 class Constraint(NamedTuple):
     """What an answer has to match, and the field that asked for it."""
 
     field: str
-    rule: dict[str, Any] | GrammarSource
-    """A JSON schema, or any other grammar."""
+    rule: AnswerSchema | GrammarSource
 
     @property
     def grammar(self) -> GrammarSource:
-        return json_grammar(self.rule) if isinstance(self.rule, dict) else self.rule
+        if isinstance(self.rule, AnswerSchema):
+            return GrammarSource(f"start: {self.rule.as_lark()}")
+        return self.rule
 
 
 def only_constraint(constraints: Iterable[Constraint]) -> Constraint | None:
@@ -62,6 +58,10 @@ class NamedSchema(Fields):
     value: Schema = Field(default={}, alias="schema")
     strict: bool = True
 
+    @property
+    def answer(self) -> AnswerSchema:
+        return AnswerSchema(self.value, self.strict)
+
 
 class ResponseFormat(Fields):
     """OpenAI's `response_format`. TGI's, and its `grammar`, have a `value` instead."""
@@ -74,6 +74,8 @@ class ResponseFormat(Fields):
 
     def constraints(self, field: str) -> list[Constraint]:
         value = self.inline_schema if self.value is None else self.value
+        if self.json_schema and self.type in ("text", "regex"):
+            raise RequestError(f"the type {self.type} takes no schema", field)
         if self.type == "text":
             if value is not None:
                 raise RequestError("the type text takes no value", field)
@@ -84,9 +86,9 @@ class ResponseFormat(Fields):
             return [Constraint(field, regex_grammar(value))]
         return [Constraint(field, self._schema(value, field))]
 
-    def _schema(self, value: Any, field: str) -> dict[str, Any]:
-        if self.type == "json_schema" and self.json_schema:
-            return self.json_schema.value
+    def _schema(self, value: Any, field: str) -> AnswerSchema:
+        if self.json_schema:
+            return self.json_schema.answer
         if value is None:
             if self.type == "json_object":
                 return ANY_OBJECT
@@ -94,7 +96,7 @@ class ResponseFormat(Fields):
             raise RequestError("Field required", f"{field}.{missing}")
         is_named = self.type == "json_schema" and isinstance(value, dict) and "schema" in value
         try:
-            return NamedSchema.parse(value if is_named else {"schema": value}).value
+            return NamedSchema.parse(value if is_named else {"schema": value}).answer
         except RequestError as error:
             raise error.about(f"{field}.value") from None
 
@@ -118,8 +120,8 @@ class StructuredOutputs(Fields):
 
     def constraints(self, prefix: str) -> list[Constraint]:
         """`prefix` and the name of a kind make the name of a field."""
-        rules: dict[str, dict[str, Any] | GrammarSource | None] = {
-            "json": self.json_schema,
+        rules: dict[str, AnswerSchema | GrammarSource | None] = {
+            "json": None if self.json_schema is None else AnswerSchema(self.json_schema),
             "json_object": ANY_OBJECT if self.json_object else None,
             "regex": None if self.regex is None else regex_grammar(self.regex),
             "choice": None if self.choice is None else choice_grammar(self.choice),

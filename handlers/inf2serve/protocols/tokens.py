@@ -1,6 +1,7 @@
 """Text to token ids and back, as vLLM and TGI offer them. These replies take no slot."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from inf2serve.engine.detokenizer import Detokenizer
@@ -73,7 +74,8 @@ def _tokenize_inputs(body: InputsBody, model: Model) -> Reply:
     tokens = model.tokenizer.encode(body.inputs)
     added = model.tokenizer.encode("")
     entries = _spelled(tokens, model, num_added=len(added) * (tokens[: len(added)] == added))
-    return ReadyReply(LazyArray(entries, BATCH))
+    dropped = max(0, len(tokens) - (body.parameters.truncate or len(tokens)))
+    return ReadyReply(LazyArray(islice(entries, dropped, None), BATCH))
 
 
 def _spelled(tokens: list[int], model: Model, num_added: int = 0) -> Iterator[dict[str, Any]]:

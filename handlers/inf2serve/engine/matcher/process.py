@@ -8,6 +8,7 @@ connection to the worker closes, or is killed by the kernel when it passes a lim
 
 import gc
 import os
+import re
 import resource
 import signal
 import time
@@ -20,13 +21,14 @@ from typing import NamedTuple
 
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from inf2serve.engine.matcher.arguments import TERMINALS, argument_rules, unenforced
 from inf2serve.engine.matcher.source import GrammarSource, ToolSchema
 
 FREE_TEXT = b"\x01\n" * 4
 """Spells a made-up last token, which only free text allows."""
+GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
 
 class Vocabulary(NamedTuple):
@@ -128,9 +130,9 @@ def _compile(trie: LLTokenizer, worker: Connection) -> None:
 
 
 def _matcher(trie: LLTokenizer, source: GrammarSource, tools: Sequence[ToolSchema]) -> LLMatcher:
-    rules = [any_to_lark(source.text), *([TERMINALS] if tools else []), *map(argument_rules, tools)]
+    rules = [_as_lark(source.text), *([TERMINALS] if tools else []), *map(argument_rules, tools)]
     if source.answer:
-        rules.append(f"answer: %lark {{\n{any_to_lark(source.answer)}\n}}")
+        rules.append(f"answer: %lark {{\n{_as_lark(source.answer)}\n}}")
     # Ten times llguidance's own limits, which refuse grammars that cost little time.
     limits = LLParserLimits(
         max_items_in_row=20_000,
@@ -141,6 +143,10 @@ def _matcher(trie: LLTokenizer, source: GrammarSource, tools: Sequence[ToolSchem
     )
     grammar = LLMatcher.grammar_from_lark("\n".join(rules))
     return LLMatcher(trie, grammar, log_level=0, limits=limits)
+
+
+def _as_lark(grammar: str) -> str:
+    return gbnf_to_lark(grammar) if GBNF_RULE.search(grammar) else grammar
 
 
 def _follow(matcher: LLMatcher, limits: GrammarLimits, worker: Connection) -> None:
@@ -161,4 +167,9 @@ def _follow(matcher: LLMatcher, limits: GrammarLimits, worker: Connection) -> No
 
 def _mask(matcher: LLMatcher) -> Mask:
     bits = matcher.compute_bitmask()
-    return Mask(error=matcher.get_error().partition("\n")[0]) if matcher.is_error() else Mask(bits)
+    if not matcher.is_error():
+        return Mask(bits)
+    # The lines after the first quote the grammar, except for one with a regex's fault.
+    first, *rest = matcher.get_error().split("\n")
+    faults = (line.removeprefix("error:") for line in rest if line.startswith("error:"))
+    return Mask(error=first + next(faults, ""))

@@ -38,9 +38,9 @@ class GrammarSource:
         return len(self.text) + len(self.answer) + sum(len(each.schema) for each in self.tools)
 
 
-def json_rule(schema: dict[str, Any]) -> str:
+def json_rule(schema: dict[str, Any], is_lenient: bool = False) -> str:
     """The body of a Lark rule that matches one line of JSON, with keys in the schema's order."""
-    return "%json " + json.dumps(schema | {"x-guidance": JSON_OPTIONS})
+    return "%json " + json.dumps(schema | {"x-guidance": JSON_OPTIONS | {"lenient": is_lenient}})
 
 
 def literal(text: str) -> str:
@@ -53,7 +53,8 @@ def json_grammar(schema: dict[str, Any]) -> GrammarSource:
 
 
 def regex_grammar(pattern: str) -> GrammarSource:
-    return GrammarSource(f"start: /{regex_to_lark(pattern, '')}/")
+    r"""`\d` and `\w` are ASCII, as in JSON Schema. A model would pick any script's digits."""
+    return GrammarSource(f"start: /{regex_to_lark(pattern, 'dw')}/")
 
 
 def choice_grammar(texts: Sequence[str]) -> GrammarSource:

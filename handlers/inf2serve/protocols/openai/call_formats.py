@@ -75,7 +75,7 @@ MISTRAL_2025 = CallFormat(
     between_rule="MARKER",
     tail_rule="",
     head_rule='{bare} ("[CALL_ID]" /[A-Za-z0-9]{{9}}/)? "[ARGS]"',
-    head=re.compile(r"([^\s\[\]]+)(?:\[CALL_ID\]\w{9})?\[ARGS\]"),
+    head=re.compile(r"\A\s*(?:\[TOOL_CALLS\])?\s*(.+?)(?:\[CALL_ID\]\w{9})?\[ARGS\]"),
 )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from inf2serve.engine.choice import Choice, OutputToken, join
+from inf2serve.engine.matcher.answers import AnswerSchema
 from inf2serve.engine.tokenizer import Tokenizer
 from inf2serve.errors import RequestError
 from inf2serve.protocols.fields import Extras
@@ -25,7 +26,7 @@ def start_chat(
     if body.top_logprobs and not body.logprobs:
         raise RequestError("needs logprobs to be true", "top_logprobs")
     tokenizer, toolbox, constraint = model.tokenizer, body.toolbox, body.constraint
-    if constraint and toolbox.functions and not isinstance(constraint.rule, dict):
+    if constraint and toolbox.functions and not isinstance(constraint.rule, AnswerSchema):
         raise RequestError("cannot be used with tools; only a JSON schema can", constraint.field)
     prompt = chat_prompt(body, model)
     prefill = body.messages[-1].text if body.continue_final_message else ""

@@ -17,6 +17,8 @@ from inf2serve.protocols.openai.messages import ChatMessage
 from inf2serve.protocols.openai.tools import Toolbox, ToolChoice, Tools
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+VERBOSITY_WORDS = {"low": "Keep your answers brief.", "high": "Answer in detail."}
 
 
 class ChatOptions(ServerOptions):
@@ -36,17 +38,18 @@ class ChatBody(OpenAIBody, ChatOptions):
         "audio": (),
         "best_of": (1,),
         "chat_template": (),
+        "documents": ([],),
         "echo": (False,),
         "function_call": ("none",),
         "functions": ([],),
         "include_reasoning": (True,),
         "modalities": (["text"],),
         "moderation": (),
-        "verbosity": ("medium",),
         "web_search_options": (),
     }
     advice: ClassVar = {
         "chat_template": "; set handler.chat_template in the model's config",
+        "documents": "; send them in chat_template_kwargs",
         "function_call": "; send tool_choice",
         "functions": "; send tools",
     }
@@ -59,6 +62,7 @@ class ChatBody(OpenAIBody, ChatOptions):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity = "medium"
     prediction: Any = None
     """A guess at the reply, which only makes OpenAI's servers faster."""
 
@@ -84,17 +88,27 @@ def chat_prompt(body: ChatBody, model: Model, must_fit: bool = True) -> ChatProm
             "this model has no chat template; send a prompt instead, or set handler.chat_template",
             "messages",
         )
-    *messages, last = body.messages
     tools = body.tools if body.toolbox.functions else []
-    if tools and body.tool_prompt:
-        last = last.model_copy(update={"content": f"{last.content}\n{body.tool_prompt}"})
     options, form = _template_options(body, template), call_format(model.tokenizer)
-    variables, text = render([*messages, last], tools, template, form, options)
+    variables, text = render(_with_instructions(body), tools, template, form, options)
     keep = body.tokens_to_keep(model)
     check_size = model.check_length if must_fit and not keep else check_text_size
     check_size(text, "messages")
     tokens = template.encode(variables, text)[-keep if keep else 0 :]
     return ChatPrompt(text, model.check_prompt(tokens, "messages") if must_fit else tokens)
+
+
+def _with_instructions(body: ChatBody) -> list[ChatMessage]:
+    """The messages, with the options that a model can only be told in words."""
+    messages = list(body.messages)
+    if body.tool_prompt and body.toolbox.functions:
+        messages[-1] = messages[-1].extended(f"\n{body.tool_prompt}")
+    if words := VERBOSITY_WORDS.get(body.verbosity):
+        if messages[0].speaker == "system":
+            messages[0] = messages[0].extended(f"\n\n{words}")
+        else:
+            messages.insert(0, ChatMessage(role="system", content=words))
+    return messages
 
 
 def _template_options(body: ChatBody, template: ChatTemplate) -> Variables:

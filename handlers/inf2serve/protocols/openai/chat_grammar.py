@@ -5,10 +5,11 @@ llguidance's lexer takes the longest match and never goes back, which shapes the
 
 import json
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from inf2serve.engine.markers import THINKING
-from inf2serve.engine.matcher.source import GrammarSource, ToolSchema, json_rule, literal
+from inf2serve.engine.matcher.answers import AnswerSchema
+from inf2serve.engine.matcher.source import GrammarSource, ToolSchema, literal
 from inf2serve.engine.tokenizer import Tokenizer
 from inf2serve.protocols.openai.call_formats import CallFormat
 from inf2serve.protocols.openai.tools import Toolbox
@@ -52,7 +53,7 @@ class ReplyLayout:
     toolbox: Toolbox
     format: CallFormat
     thinking: Thinking | None
-    answer: dict[str, Any] | GrammarSource | None
+    answer: AnswerSchema | GrammarSource | None
     """The JSON schema or the grammar that an answer has to match, if any."""
 
     @property
@@ -75,7 +76,7 @@ class ReplyLayout:
             if isinstance(answer, GrammarSource):
                 nested = answer.text
             else:
-                rules.append(f"answer: {json_rule(answer)}")
+                rules.append(f"answer: {answer.as_lark()}")
             bodies.append("answer")
         rules.append(f"body: {' | '.join(bodies)}")
 

@@ -85,7 +85,8 @@ class ChatReader:
         if self._format.needs_marker or not start.startswith("{"):
             return False
         start = "".join(start.split())
-        heads = product(["", '"type":"function",'], self._names, ["parameters", "arguments"])
+        names = (name.replace(" ", "") for name in self._names)
+        heads = product(["", '"type":"function",'], names, ["parameters", "arguments"])
         return any(
             f'{{{kind}"name":"{name}","{key}":'.startswith(start) for kind, name, key in heads
         )

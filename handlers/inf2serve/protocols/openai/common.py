@@ -25,13 +25,17 @@ VLLM_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "early_stopping": (False,),
     "guided_whitespace_pattern": (),
+    "kv_transfer_params": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
+    "mm_processor_kwargs": ({},),
     "prompt_logprobs": (),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "spaces_between_special_tokens": (False, True),  # vLLM's fast tokenizers add none either way.
+    "structural_tag": (),
     "use_beam_search": (False,),
+    "vllm_xargs": ({},),
 }
 
 

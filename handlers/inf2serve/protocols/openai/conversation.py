@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import groupby, takewhile, zip_longest
 from typing import Any
 
 import pydantic_core
@@ -47,28 +47,81 @@ def _shapes(
     messages: Sequence[ChatMessage], tools: Sequence[Tool], template: ChatTemplate, form: CallFormat
 ) -> Iterator[Variables]:
     """The chat as the client sent it, and then in forms that ask ever less of a template."""
-    if not tools and not any(each.tool_calls or each.role == "tool" for each in messages):
-        yield {"conversation": list(map(_turn, messages))}
-        return
+    has_calls = any(each.tool_calls or each.role == "tool" for each in messages)
     source = template.tool_source if tools else template.source
-    if template_format(source):
-        listed = {"tools": [tool.describe() for tool in tools]} if tools else {}
-        if "tool_calls" in source:
-            yield listed | {"conversation": [_turn_with_calls(each, form) for each in messages]}
-        # Llama 3's template takes only one call in a message, and others need every field.
-        listed = {"tools": [tool.describe(with_defaults=True) for tool in tools]} if tools else {}
-        yield listed | {"conversation": [_turn(each, form) for each in messages]}
+    if (tools or has_calls) and template_format(source):
+        for order in _orders(messages):
+            yield from _own_shapes(order, tools, source, form)
+    for order in _orders(messages):
+        yield from _plain_shapes(order, tools, form)
 
+
+def _orders(messages: Sequence[ChatMessage]) -> Iterator[Sequence[ChatMessage]]:
+    yield messages
+    if (alternating := _alternating(messages)) != messages:
+        yield alternating
+
+
+def _own_shapes(
+    messages: Sequence[ChatMessage], tools: Sequence[Tool], source: str, form: CallFormat
+) -> Iterator[Variables]:
+    """For a template that knows tools."""
+    listed = {"tools": [tool.describe() for tool in tools]} if tools else {}
+    if "tool_calls" in source:
+        yield listed | {"conversation": [_turn_with_calls(each, form) for each in messages]}
+    # Llama 3's template takes only one call in a message, and others need every field.
+    listed = {"tools": [tool.describe(with_defaults=True) for tool in tools]} if tools else {}
+    yield listed | {"conversation": [_turn(each, form) for each in messages]}
+
+
+def _plain_shapes(
+    messages: Sequence[ChatMessage], tools: Sequence[Tool], form: CallFormat
+) -> Iterator[Variables]:
+    """Tools, calls and results become words. In the end the system's become the user's."""
     turns = _plain_turns(messages, form)
-    if not tools:
-        yield {"conversation": turns}
-        return
-    own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
-    preface = "\n\n".join([*own, _instructions(tools, form)])
-    yield {"conversation": [{"role": "system", "content": preface}, *turns]}
-    if turns and turns[0]["role"] == "user":
-        first = turns[0] | {"content": f"{preface}\n\n{turns[0]['content']}"}
-        yield {"conversation": [first, *turns[1:]]}
+    if tools:
+        own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
+        turns.insert(
+            0, {"role": "system", "content": _paragraphs(*own, _instructions(tools, form))}
+        )
+    yield {"conversation": turns}
+    if [turn["role"] for turn in turns[:2]] == ["system", "user"]:
+        system, user, *rest = turns
+        first = user | {"content": _paragraphs(system["content"], user["content"])}
+        yield {"conversation": [first, *rest]}
+
+
+def _alternating(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Hosted APIs take roles in any order. Many templates want one system turn, and then a user's.
+
+    Later instructions become the user's words, and messages in a row from one side are joined.
+    """
+    opening = list(takewhile(lambda each: each.speaker == "system", messages))
+    rest = [
+        each.model_copy(update={"role": "user"}) if each.speaker == "system" else each
+        for each in messages[len(opening) :]
+    ]
+    if rest and rest[0].role == "assistant":
+        rest.insert(0, ChatMessage(role="user"))
+    joined: list[ChatMessage] = []
+    for speaker, group in groupby(opening + rest, key=lambda each: each.speaker):
+        run = list(group)
+        joined += run if speaker == "tool" or len(run) == 1 else [_joined(run)]
+    return joined
+
+
+def _joined(run: Sequence[ChatMessage]) -> ChatMessage:
+    return ChatMessage.model_construct(
+        role=run[0].role,
+        name=run[0].name if len({each.name for each in run}) == 1 else "",
+        content=_paragraphs(*(each.text for each in run)),
+        reasoning_content=_paragraphs(*(each.thinking for each in run)),
+        tool_calls=[call for each in run for call in each.tool_calls],
+    )
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def _turn(message: ChatMessage, form: CallFormat | None = None) -> Turn:
@@ -81,7 +134,7 @@ def _turn(message: ChatMessage, form: CallFormat | None = None) -> Turn:
         "tool_call_id": form and message.tool_call_id and _call_id(message.tool_call_id, form),
     }
     return {
-        "role": "system" if message.role == "developer" else message.role,
+        "role": message.speaker,
         "content": "\n".join(filter(None, [message.text, *calls])),
     } | {key: value for key, value in optional.items() if value}
 

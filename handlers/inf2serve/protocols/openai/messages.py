@@ -46,6 +46,9 @@ JoinedText = Annotated[str, BeforeValidator(_join_parts)]
 class History(Fields):
     """Clients send back what they were given, with notes of their own. Those are left out."""
 
+    labels: ClassVar[set[str]] = {"role"}
+    """With only these keys beside it, an unknown one is more likely a misspelling than a note."""
+
     @model_validator(mode="before")
     @classmethod
     def _drop_notes(cls, values: Any) -> Any:
@@ -53,8 +56,7 @@ class History(Fields):
             return values
         known = {*cls.model_fields, *cls.unsupported}
         kept = {name: value for name, value in values.items() if name in known}
-        # If nothing else is there, an unknown key is more likely a misspelling than a note.
-        return values if kept.keys() <= {"role"} else kept
+        return values if kept.keys() <= cls.labels else kept
 
 
 class CalledFunction(History):
@@ -69,6 +71,7 @@ class ToolCall(History):
 
 
 class ChatMessage(History):
+    labels: ClassVar = {"role", "name", "tool_call_id"}
     unsupported: ClassVar = {
         "audio": (),
         "function_call": (),
@@ -86,6 +89,14 @@ class ChatMessage(History):
     """What vLLM and OpenRouter call `reasoning_content`."""
     tool_calls: Annotated[list[ToolCall], Field(max_length=limits.TOOLS)] = []
     tool_call_id: Text = ""
+
+    def extended(self, text: str) -> "ChatMessage":
+        return self.model_copy(update={"content": self.content + text})
+
+    @property
+    def speaker(self) -> str:
+        """The role, as templates know it."""
+        return "system" if self.role == "developer" else self.role
 
     @property
     def text(self) -> str:

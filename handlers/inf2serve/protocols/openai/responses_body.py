@@ -10,7 +10,7 @@ from inf2serve.config import Natural
 from inf2serve.protocols import limits
 from inf2serve.protocols.fields import Alternatives, Fields
 from inf2serve.protocols.model import Model
-from inf2serve.protocols.openai.chat_body import ChatBody, ChatOptions, Effort
+from inf2serve.protocols.openai.chat_body import ChatBody, ChatOptions, Effort, Verbosity
 from inf2serve.protocols.openai.common import Labels, StreamOptions
 from inf2serve.protocols.openai.messages import History, JoinedText, Text
 from inf2serve.protocols.openai.tools import NO_PARAMETERS, FunctionName
@@ -47,7 +47,7 @@ class InputItem(History):
     @model_validator(mode="after")
     def _check_type(self) -> "InputItem":
         if self.type == "item_reference":
-            raise ValueError("this server stores no items; send the item itself")
+            raise ValueError("this server stores no items; tell the client that store is false")
         if self.type not in NEEDED_KEYS:
             raise ValueError(f"its type must be one of {', '.join(NEEDED_KEYS)}")
         if missing := [key for key in NEEDED_KEYS[self.type] if key not in self.model_fields_set]:
@@ -118,9 +118,8 @@ class TextFormat(NamedSchema):
 
 
 class TextConfig(Fields):
-    unsupported: ClassVar = {"verbosity": ("medium",)}
-
     format: TextFormat = TextFormat()
+    verbosity: Verbosity = "medium"
 
 
 class ReasoningConfig(Fields):
@@ -171,7 +170,8 @@ class ResponsesBody(ChatOptions, Labels):
     def chat(self, model: Model) -> ChatBody:
         choice, wanted = self.tool_choice, self.text.format
         schema = wanted.value if "value" in wanted.model_fields_set else None
-        described = {"json_schema": {"schema": schema}} if wanted.type == "json_schema" else {}
+        named = {"schema": schema, "strict": wanted.strict}
+        described = {"json_schema": named} if wanted.type == "json_schema" else {}
         chat = self.as_chat(
             {
                 "messages": list(self._turns()),
@@ -181,6 +181,7 @@ class ResponsesBody(ChatOptions, Labels):
                 "parallel_tool_calls": self.parallel_tool_calls,
                 "response_format": {"type": wanted.type, "value": schema} | described,
                 "reasoning_effort": self.reasoning.effort,
+                "verbosity": self.text.verbosity,
                 "logprobs": self.has_logprobs,
                 "top_logprobs": self.top_logprobs,
             }

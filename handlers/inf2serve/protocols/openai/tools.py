@@ -5,7 +5,7 @@ import string
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from inf2serve.errors import RequestError
 from inf2serve.protocols import limits
@@ -15,7 +15,15 @@ NO_PARAMETERS = {"type": "object", "properties": {}}
 CALL_ID_LENGTH = 9
 """Mistral's templates insist on nine letters or digits, and no others care."""
 
-FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+
+def _check_name(name: str) -> str:
+    """A model writes the name with no escapes, among the markers of its call."""
+    if not name.isprintable() or name != name.strip() or set(name) & set('"\\<>{}'):
+        raise ValueError('must be printable, with none of " \\ < > { }, and no space at either end')
+    return name
+
+
+FunctionName = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_check_name)]
 
 
 class Function(Fields):

@@ -6,8 +6,6 @@ from inf2serve.errors import RequestError
 from inf2serve.protocols.model import Model
 from inf2serve.protocols.openai.chat_body import ChatBody, chat_prompt
 
-INSTRUCTING_ROLES = ("system", "developer")
-
 
 def drop_oldest_turns(body: ChatBody, model: Model) -> ChatBody:
     """Instructions and the last turn always stay, so the result may still be too long.
@@ -20,7 +18,7 @@ def drop_oldest_turns(body: ChatBody, model: Model) -> ChatBody:
         return body
 
     def starting_at(start: int) -> ChatBody:
-        instructions = [each for each in messages[:start] if each.role in INSTRUCTING_ROLES]
+        instructions = [each for each in messages[:start] if each.speaker == "system"]
         return body.model_copy(update={"messages": instructions + messages[start:]})
 
     reply_room = min(abilities.max_length // 4, body.token_limit or abilities.max_length)

@@ -40,6 +40,7 @@ class LocalTarget:
             subject.settings,
             lambda _: subject.load(),
             on_lost=self._note_loss,
+            source=self._model,
         )
         gc.freeze()  # Else each full collection stops the engine to scan all that was imported.
         try:
