@@ -22,6 +22,7 @@ class Echo(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.sent.append(body["prompt"])
         if status := self.server.decide(body["prompt"]):
+            body |= self.server.extra
             with suppress(ConnectionError):
                 self.send_response(status)
                 self.end_headers()
@@ -37,7 +38,7 @@ def echo(monkeypatch):
     monkeypatch.setattr(remote, "LONGEST_WAIT_S", 0.001)
     with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
-        server.sent, server.decide = [], lambda prompt: 200
+        server.sent, server.decide, server.extra = [], lambda prompt: 200, {}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -163,7 +164,7 @@ def test_a_killed_run_resumes(files, echo):
 def test_the_lock_outlasts_the_removal_of_failures(files, echo):
     files.run(echo.url, [line("a"), "oops"])
     with closing(OutputFile(files.output)) as output:
-        output.resume(lambda answer: None)
+        output.resume(lambda answer: None, is_own=lambda record: True)
         with pytest.raises(SetupError, match="Another run is writing"):
             files.run(echo.url, None)
     assert files.ids == ["a"]
@@ -204,6 +205,43 @@ def test_a_line_that_always_fails_is_given_up(files, echo):
     echo.decide = lambda prompt: {"a": 500, "b": 400}.get(prompt, 200)
     assert files.run(echo.url, list(map(line, "abc"))) == 1
     assert sorted(echo.sent) == list("aaaaabc") and files.ids == list("abc")
+
+
+@pytest.mark.parametrize("status", [502, 504])
+def test_a_server_that_explains_its_502_has_judged_the_line(files, echo, status):
+    echo.decide, echo.extra = lambda _: status, {"error": {"message": "The replica failed"}}
+    assert files.run(echo.url, [line("a")], "--patience", 2) == 1
+    assert echo.sent == list("aaaaa") and "The replica failed" in files.tool.log
+
+
+def test_a_server_that_hangs_stops_the_run(files, echo, monkeypatch):
+    monkeypatch.setattr(remote, "CONNECT_S", 0.05)
+    released = threading.Event()
+    echo.decide = lambda _: 200 if len(echo.sent) > 12 or released.wait(60) else None
+    try:
+        with pytest.raises(SetupError, match=r"has answered nothing for.*no complete reply"):
+            files.run(echo.url, [line("a"), line("b")], "--timeout", 0.4, "--patience", 0.5)
+    finally:
+        released.set()
+
+
+def test_a_file_of_another_programs_failures_is_left_alone(files, echo):
+    failure = {"custom_id": "theirs", "response": None, "error": {"code": "batch_expired"}}
+    files.output.write_text(before := json.dumps({"id": "batch_req_67a1"} | failure) + "\n")
+    with pytest.raises(SetupError, match="holds only failures of other requests"):
+        files.run(echo.url, [line("a")])
+    assert files.output.read_text() == before and not echo.sent
+
+
+def test_a_run_that_only_failed_can_be_mended(files, echo):
+    echo.decide = lambda prompt: 400 if prompt == "wrong" else 200
+    assert files.run(echo.url, [line("a", "wrong"), line("b", "wrong")]) == 1
+    assert files.run(echo.url, [line("a")]) == 0 and files.ids == ["a"]
+
+
+def test_the_one_format_that_streams_unasked_is_told_not_to(files, echo):
+    assert files.run(echo.url, [line("a", url="/invocations")]) == 0
+    assert files.records[0]["response"]["body"]["stream"] is False
 
 
 def test_a_missing_key_stops_the_run(files, echo):

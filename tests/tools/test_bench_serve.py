@@ -222,6 +222,41 @@ def test_options_overrule_the_file_and_no_pass_shares_a_cache(tool, mock):
     assert {(body["max_tokens"], body["temperature"]) for body in mock.bodies} == {(3, 0.5)}
 
 
+def test_an_entrys_own_options_are_sent_and_the_others_named(tool, mock):
+    options = {"min_tokens": 2, "stop_token_ids": [5], "ignore_eos": True, "typical_p": 0.5}
+    entry = {"prompt": "p", "system": "s", "Max_New_Tokens": 4, "label": 1} | options
+    assert replay(tool, mock, "a.jsonl", json.dumps(entry)) == 0
+    [body] = mock.bodies
+    messages = chat("s", "p", roles=("system", "user"))
+    assert body.items() >= (options | {"max_tokens": 4, "messages": messages}).items()
+    assert "Keys that are not sent: 'label'" in tool.log
+
+    line = {"body": {"prompt": "p", "max_new_tokens": 4, "ignore_eos": True}}
+    assert replay(tool, mock, "a.jsonl", json.dumps(line), "--no-ignore-eos") == 0
+    assert not mock.bodies[1].keys() & {"max_tokens", "ignore_eos"}
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning"])
+def test_thinking_is_timed_as_text_but_is_no_part_of_the_reply(tool, mock, key):
+    mock.events[:2] = [{"choices": [{"delta": {key: "Hm."}}]}] * 2
+    assert replay(tool, mock, "a.jsonl", json.dumps({"messages": chat("q1", "a1", "q2")})) == 0
+    assert tool.results[0]["mean_itl_ms"] is not None and "Hm." not in str(mock.bodies)
+
+
+def test_a_first_entry_that_is_refused_is_one_failure(tool, mock):
+    mock.before_reply = lambda: setattr(mock, "status", int(mock.bodies[-1]["prompt"]))
+    assert replay(tool, mock, "a.txt", "400\n200", "--num-warmups", 1) == 1
+    assert (tool.results[0]["completed"], tool.results[0]["failed"]) == (1, 1)
+
+
+def test_the_report_never_replaces_the_prompts(tool, mock):
+    prompts = tool.folder / "mine.json"
+    prompts.write_text('["p"]')
+    with pytest.raises(SetupError, match="would replace"):
+        tool("bench", "serve", mock.url, "--dataset", prompts, "--json", prompts, json=False)
+    assert prompts.read_text() == '["p"]'
+
+
 def test_a_failed_turn_ends_its_chat(tool, mock):
     mock.status = 400
     assert replay(tool, mock, "a.jsonl", json.dumps({"conversations": SHAREGPT})) == 1

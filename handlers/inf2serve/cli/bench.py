@@ -151,7 +151,7 @@ def serve(
         float | None, typer.Option(min=0, max=2, help="Default: FILE's own, else 0.")
     ] = None,
     ignore_eos: Annotated[
-        bool | None, typer.Option(help="Ask for every new token. Default: unless there is a FILE.")
+        bool | None, typer.Option(help="Ask for every new token. Default: on, unless with a FILE.")
     ] = None,
     num_warmups: Annotated[int, typer.Option(min=0, help="Untimed requests.")] = 1,
     timeout: Annotated[float, typer.Option(callback=positive, help="Seconds a request.")] = 600,
@@ -177,6 +177,8 @@ def serve(
         raise SetupError("--input-len is for random prompts, and --dataset brings its own")
     if max_turns and not dataset:
         raise SetupError("--max-turns shortens chats, so it needs --dataset")
+    if dataset and json and json.exists() and json.samefile(dataset):
+        raise SetupError(f"--json would replace {dataset}; name another file for the report")
     if charts:
         with tool.tools_extra():
             from inf2serve.tools.bench.load_chart import LoadSweep, draw_load
@@ -187,7 +189,7 @@ def serve(
         num_prompts or len(conversations) or NUM_PROMPTS,
         None if dataset else input_len or INPUT_LEN,
         output_len if dataset else output_len or RANDOM_OUTPUT_LEN,
-        ignore_eos=not dataset if ignore_eos is None else ignore_eos,
+        ignore_eos=ignore_eos if dataset else ignore_eos is not False,
         temperature=temperature if dataset else temperature or 0.0,
         num_warmups=num_warmups,
         seed=seed,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from pydantic_core import from_json, to_json
 
 from inf2serve.errors import suggest
-from inf2serve.protocols.names import PROMPT_FIELDS
+from inf2serve.protocols.names import OPEN_PATHS, PROMPT_FIELDS
 from inf2serve.tools.lines import parse_json
 
 ID_PREFIX = "batch_req_"
@@ -89,10 +89,12 @@ def read_job(line: int, text: str, served: str | None, model: str | None) -> Job
     path = f"v1/{path}" if path in AZURE_PATHS else path
     body |= {"model": model} if model else {}
     body = {key: body[key] for key in [*FIRST_FIELDS, *body] if key in body}
-    data = to_json({key: value for key, value in body.items() if key not in STREAM_FIELDS})
-    digest = _digest(to_json([str(custom_id), path, served or body.get("model")]) + data)
+    body = {key: value for key, value in body.items() if key not in STREAM_FIELDS}
+    digest = _digest(to_json([str(custom_id), path, served or body.get("model")]) + to_json(body))
+    if path in OPEN_PATHS and "prompt" in body:
+        body["stream"] = False  # The one format that streams unless it is told not to.
     assert custom_id is not None
-    return Job(line, digest, custom_id, path, data)
+    return Job(line, digest, custom_id, path, to_json(body))
 
 
 def replied(job: Job, status: int, reply: bytes, request_id: str = "") -> BatchResult:
@@ -116,6 +118,12 @@ def unanswered(job: Job, code: str, message: str) -> BatchResult:
 
 def rejected(line: int, error: BadLine) -> BatchResult:
     return _error(line, _digest(b"%d" % line), error.custom_id, error.code, str(error))
+
+
+def is_rejection(record: dict[str, Any]) -> bool:
+    """Whether `rejected` wrote this record."""
+    line = record["error"].get("line") if isinstance(record["error"], dict) else None
+    return isinstance(line, int) and record["id"] == _digest(b"%d" % line)
 
 
 def error_message(reply: bytes) -> str:

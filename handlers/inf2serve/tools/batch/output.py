@@ -14,6 +14,8 @@ from pydantic_core import from_json, to_json
 from inf2serve.errors import SetupError
 from inf2serve.tools.batch.job import ID_PREFIX
 
+Record = dict[str, Any]
+
 RECORD_START = b'{"id":"' + ID_PREFIX.encode()
 SYNC_EVERY_S = 1.0
 """A kill loses no result that was written, and a power cut loses about this long."""
@@ -33,18 +35,23 @@ class OutputFile:
         with self._file:
             self._sync()
 
-    def resume(self, keep: Callable[[dict[str, Any]], None]) -> None:
+    def resume(self, keep: Callable[[Record], None], is_own: Callable[[Record], bool]) -> None:
         """Pass each answer to `keep`, and then remove the failures and a torn last line.
 
-        Nothing is changed if `keep` raises, or if the file holds anything but results.
+        Nothing is changed if `keep` raises, if the file holds anything but results, or if none of
+        them `is_own`.
         """
-        end, has_failures, last_line = 0, False, b"\n"
+        end, has_failures, has_own, last_line = 0, False, False, b"\n"
         for line, record in self._read():
-            end, last_line = self._file.tell(), line
+            end, last_line, has_own = self._file.tell(), line, has_own or is_own(record)
             if _is_answer(record):
                 keep(record)
             else:
                 has_failures = True
+        if has_failures and not has_own:
+            raise SetupError(
+                f"{self._path} holds only failures of other requests; name another output file"
+            )
         if has_failures:
             self._remove_failures()
             return
@@ -52,7 +59,7 @@ class OutputFile:
         if not last_line.endswith(b"\n"):
             self._file.write(b"\n")
 
-    def write(self, record: dict[str, Any]) -> None:
+    def write(self, record: Record) -> None:
         self._file.write(to_json(record) + b"\n")
         self._file.flush()
         if time.monotonic() - self._synced_at > SYNC_EVERY_S:
@@ -63,7 +70,7 @@ class OutputFile:
         os.fsync(self._file.fileno())
         self._synced_at = time.monotonic()
 
-    def _read(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    def _read(self) -> Iterator[tuple[bytes, Record]]:
         self._file.seek(0)
         for number, line in enumerate(self._file, 1):
             if record := _parse(line):
@@ -104,7 +111,7 @@ class OutputFile:
         raise SetupError(f"Another run is writing {self._path}; wait for it, or name another file")
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def _parse(line: bytes) -> Record | None:
     try:
         record = from_json(line.removeprefix(codecs.BOM_UTF8), cache_strings=False)
     except ValueError:
@@ -113,7 +120,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return record if is_result and str(record.get("id")).startswith(ID_PREFIX) else None
 
 
-def _is_answer(record: dict[str, Any]) -> bool:
+def _is_answer(record: Record) -> bool:
     return isinstance(record["response"], dict) and record["response"].get("status_code") == 200
 
 

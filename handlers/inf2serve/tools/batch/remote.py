@@ -17,7 +17,7 @@ from inf2serve.tools.urls import authorization, base_url, model_in_url
 BUSY = (429, 503, 529)
 """These never count against a line."""
 UNREACHED = (None, 408, 502, 504)
-"""No reply, or a proxy's word for that. It counts against a line only while others get answers."""
+"""No reply, or a proxy's word for that."""
 ATTEMPTS = 5
 """A line fails once this many attempts have counted against it."""
 FIRST_WAIT_S, LONGEST_WAIT_S = 0.25, 10.0
@@ -29,6 +29,12 @@ class _Attempt(NamedTuple):
     result: BatchResult
     status: int | None
     retry_after_s: float = 0.0
+
+    @property
+    def is_unreached(self) -> bool:
+        """An error in JSON is the server's own verdict, whatever its status."""
+        response = self.result.record["response"]
+        return self.status in UNREACHED and not (response and "error" in response["body"])
 
 
 class RemoteTarget:
@@ -44,6 +50,8 @@ class RemoteTarget:
         self._num_answers = 0
         self._was_reached = False
         self._failing_since: float | None = None
+        self._has_hung = False
+        """A request has timed out since the last answer, so a long wait is no sign of work."""
         self._next_notice_at = 0.0
 
     def started(self) -> AbstractContextManager[None]:
@@ -74,18 +82,18 @@ class RemoteTarget:
         """A job keeps its place while it waits, so a busy server is sent less."""
         faults, wait_s, answers_seen = 0, FIRST_WAIT_S, self._num_answers
         while True:
-            result, status, retry_after_s = await self._send(session, job)
-            if status in UNREACHED:
+            result, status, retry_after_s = attempt = await self._send(session, job)
+            if attempt.is_unreached:  # That counts against a line only while others get answers.
                 faults += self._num_answers > answers_seen
             elif status and status >= 500 and status not in BUSY:
                 faults += 1
             elif status not in BUSY:
                 self._num_answers += 1
-                self._failing_since = None
+                self._failing_since, self._has_hung = None, False
                 return result
             if faults == ATTEMPTS:
                 return result
-            if status in BUSY or status in UNREACHED:
+            if status in BUSY or attempt.is_unreached:
                 self._check_patience(result)
             answers_seen = self._num_answers
             jittered_s = wait_s * random.uniform(0.5, 1)
@@ -102,6 +110,7 @@ class RemoteTarget:
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
             if isinstance(error, aiohttp.ClientConnectorError) and not self._was_reached:
                 raise SetupError(f"Nothing answers at {self._base_url}: {error}") from None
+            self._has_hung |= isinstance(error, asyncio.TimeoutError)
             cause = str(error) or f"no complete reply within {self._timeout_s:g} s"
             return _Attempt(unanswered(job, "connection_error", cause), None)
         finally:
@@ -124,7 +133,7 @@ class RemoteTarget:
         """Stop the run once the server has neither answered nor worked for long enough."""
         now = time.monotonic()
         is_working = any(now - sent > 2 * CONNECT_S for sent in self._sent_at.values())
-        if self._failing_since is None or is_working:
+        if self._failing_since is None or (is_working and not self._has_hung):
             self._failing_since = now
         if now - self._failing_since >= self._patience_s:
             raise SetupError(

@@ -12,8 +12,8 @@ from typing import Any
 
 from inf2serve.errors import SetupError
 from inf2serve.tools.batch.backlog import Backlog
-from inf2serve.tools.batch.job import BadLine, BatchResult, Target, read_job
-from inf2serve.tools.batch.output import OutputFile
+from inf2serve.tools.batch.job import BadLine, BatchResult, Target, is_rejection, read_job
+from inf2serve.tools.batch.output import OutputFile, Record
 from inf2serve.tools.lines import read_lines
 from inf2serve.tools.report import progress
 
@@ -60,7 +60,8 @@ def run_batch(target: Target, input_path: Path, output_path: Path, model: str | 
         with closing(Backlog()) as backlog:
             _read_input(input_path, backlog, target.name, model)
             with closing(OutputFile(output_path)) as output:
-                output.resume(partial(_keep, backlog, input_path, output_path))
+                keep = partial(_keep, backlog, input_path, output_path)
+                output.resume(keep, is_own=partial(_is_own, backlog))
                 return _answer(target, backlog, output)
     except sqlite3.OperationalError as error:
         raise SetupError(
@@ -84,7 +85,7 @@ def _read_input(path: Path, backlog: Backlog, served: str | None, model: str | N
         )
 
 
-def _keep(backlog: Backlog, input_path: Path, output_path: Path, answer: dict[str, Any]) -> None:
+def _keep(backlog: Backlog, input_path: Path, output_path: Path, answer: Record) -> None:
     """An answer to some other request is neither passed off as this one's nor thrown away."""
     line, id = backlog.find(answer["custom_id"])
     if id != answer["id"]:
@@ -98,6 +99,12 @@ def _keep(backlog: Backlog, input_path: Path, output_path: Path, answer: dict[st
             "name another output file, or remove that result"
         )
     backlog.mark_answered(line)
+
+
+def _is_own(backlog: Backlog, record: Record) -> bool:
+    """OpenAI's own error files look like ours, so only the input can tell them apart."""
+    line, _ = backlog.find(record["custom_id"])
+    return bool(line) or is_rejection(record)
 
 
 def _answer(target: Target, backlog: Backlog, output: OutputFile) -> Tally:

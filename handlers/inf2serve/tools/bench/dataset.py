@@ -15,7 +15,10 @@ OPTION_KEYS = (
     *("max_tokens", "max_completion_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "n"),
     *("stop", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
     *("logprobs", "top_logprobs", "tools", "tool_choice", "parallel_tool_calls", "response_format"),
+    *("min_tokens", "ignore_eos", "stop_token_ids", "typical_p", "structured_outputs"),
+    *("chat_template_kwargs", "reasoning_effort", "verbosity"),
 )
+READ_KEYS = {*MESSAGE_KEYS, *OPTION_KEYS, "prompt", "system"}
 """Outside a batch file's `body`, any other key is taken for the data set's own, such as an id."""
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -26,12 +29,14 @@ ROLES = {
 
 def read_dataset(path: Path, count: int, max_turns: int | None) -> list[Conversation]:
     """The file's first `count` conversations, or all if it has fewer."""
-    conversations, num_empty = [], 0
+    conversations, num_empty, unread = [], 0, set[str]()
     for place, entry in _read_entries(path):
         try:
+            entry = _as_object(entry)
             conversation = _conversation(entry, max_turns)
         except ValueError as error:
             raise SetupError(f"{path}, {place}: {error}") from None
+        unread |= set() if "body" in entry else entry.keys() - READ_KEYS
         if conversation:
             conversations.append(conversation)
         else:
@@ -42,6 +47,9 @@ def read_dataset(path: Path, count: int, max_turns: int | None) -> list[Conversa
         raise SetupError(f"{path} holds no prompt")
     if num_empty:
         print(f"Entries left out, as they have no user's message: {num_empty}", file=sys.stderr)
+    if unread:
+        names = ", ".join(repr(key[:40]) for key in sorted(unread)[:20])
+        print(f"Keys that are not sent: {names}", file=sys.stderr)
     return conversations
 
 
@@ -71,26 +79,35 @@ def _join(lines: Iterator[tuple[int, str]]) -> str:
     return "".join(parts)
 
 
-def _conversation(entry: Any, max_turns: int | None) -> Conversation | None:
+def _as_object(entry: Any) -> Body:
     if isinstance(entry, str):
-        entry = {"prompt": entry}
+        return {"prompt": entry}
     if not isinstance(entry, dict):
         raise ValueError("must be a JSON object or a string")
+    usual = {"max_new_tokens": "max_tokens"}
+    return {usual.get(key.lower(), key.lower()): value for key, value in entry.items()}
+
+
+def _conversation(entry: Body, max_turns: int | None) -> Conversation | None:
     if "body" in entry:
         body = entry["body"]
         if not (isinstance(body, dict) and body.keys() & {"messages", "prompt"}):
             raise ValueError("body needs messages or a prompt; only chat and completions replay")
         return Conversation(body)
     options = {key: entry[key] for key in OPTION_KEYS if entry.get(key) is not None}
+    system = [{"role": "system", "content": entry["system"]}] if entry.get("system") else []
     for key in MESSAGE_KEYS:
         if entry.get(key) is not None:
             if not isinstance(entry[key], list):
                 raise ValueError(f"{key} must be a list of messages")
-            system = [{"role": "system", "content": entry["system"]}] if entry.get("system") else []
             return _chat([*system, *map(_message, entry[key])], options, max_turns)
     if not isinstance(entry.get("prompt"), str):
         raise ValueError("needs a prompt that is a string, or messages, conversations or body")
-    return Conversation({"prompt": entry["prompt"]} | options) if entry["prompt"].strip() else None
+    if not entry["prompt"].strip():
+        return None
+    if system:
+        return _chat([*system, {"role": "user", "content": entry["prompt"]}], options, max_turns)
+    return Conversation({"prompt": entry["prompt"]} | options)
 
 
 def _message(message: Any) -> Body:

@@ -92,6 +92,7 @@ class Outcome:
     input_tokens: int = 0
     output_tokens: int = 0
     error: str = ""
+    status: int | None = None
     cached_tokens: int | None = None
     """Of the input tokens. None if the server does not say."""
     reply: str = ""
@@ -199,6 +200,7 @@ async def _request(session: aiohttp.ClientSession, url: str, body: Body, began: 
     outcome = Outcome(began)
     try:
         async with session.post(url, json=body, allow_redirects=False) as response:
+            outcome.status = response.status
             await _check_status(response)
             await _read_events(response.content, outcome)
     except asyncio.TimeoutError:
@@ -229,7 +231,7 @@ async def _read_events(lines: aiohttp.StreamReader, outcome: Outcome) -> None:
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             text = choice.get("text") or delta.get("content") or ""
-            if text or delta.get("tool_calls"):
+            if text or any(map(delta.get, ("tool_calls", "reasoning_content", "reasoning"))):
                 outcome.texts_at.append(now)
             if not choice.get("index"):
                 outcome.reply += text

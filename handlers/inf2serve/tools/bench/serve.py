@@ -91,7 +91,8 @@ def bench_serve(
         work = traffic.conversations(endpoint, dataset, traffic.num_warmups, random)
         work = [Conversation(each.request([])) for each in work]
         send("Warming up", work, Pace(paces[0].max_concurrency if paces else 1), warmups)
-        if all(outcome.error for outcome in warmups):
+        # A 400 may be about that one entry of a user's file, which its stage will then report.
+        if all(each.error and not (dataset and each.status == 400) for each in warmups):
             url = endpoint.url(work[0].body)
             raise SetupError(f"The warm-up request to {url} failed: {warmups[0].error}")
     device = f"{label or 'an unnamed device'}, behind {endpoint.base_url}"

@@ -8,7 +8,7 @@ from random import Random
 from inf2serve.tools.bench.load import Conversation, Endpoint, random_prompts
 
 RANDOM_OUTPUT_LEN, DATASET_OUTPUT_LEN = 64, 256
-LENGTH_KEYS = ("max_tokens", "max_completion_tokens")
+LENGTH_KEYS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Traffic:
     num_prompts: int
     input_len: int | None
     output_len: int | None
-    ignore_eos: bool = True
+    ignore_eos: bool | None = True
     temperature: float | None = None
     num_warmups: int = 1
     seed: int | None = None
@@ -54,6 +54,8 @@ class Traffic:
             body["temperature"] = self.temperature or 0.0
         if self.ignore_eos:
             body["ignore_eos"] = True
+        elif self.ignore_eos is not None:
+            body.pop("ignore_eos", None)
         if self.cache_salt:
             body["cache_salt"] = f"{salt}{body.get('cache_salt', '')}"
         return replace(conversation, body=endpoint.body(body.pop("prompt", None), **body))
