@@ -32,8 +32,9 @@ test-python: setup ## The test suite, on both TorchServe versions
 test-oldest: ## The wheel on Python 3.10, with every requirement at its lower bound (needs conda)
 	.ci/check-image sdk2.25 wheel lowest
 
-test-clients: java .venv/.runtime $(CLIENTS_ENV)/.ready ## Slow: stock client libraries, against serve and a small real model
-	$(CLIENTS_ENV)/bin/pytest -q tests/clients/real --inf2serve=$(abspath $(BIN))/inf2serve $(OPTIONS)
+test-clients: java $(CLIENTS_ENV)/model/adapter_config.json ## Slow: stock client libraries, against serve and a small real model
+	$(CLIENTS_ENV)/bin/pytest -q tests/clients/real --inf2serve=$(abspath $(BIN))/inf2serve \
+	  --model=$(abspath $(CLIENTS_ENV))/model $(OPTIONS)
 
 test-deploy: setup ## Slow: every image's environment, every way to install, and docker/ and deploy/ lint
 	.ci/lint-deploy
@@ -72,6 +73,9 @@ $(CLIENTS_ENV)/.ready: tests/clients/real/requirements.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@
+
+$(CLIENTS_ENV)/model/adapter_config.json: tests/clients/teach.py $(CLIENTS_ENV)/.ready | .venv/.runtime
+	$(BIN)/python -m tests.clients.teach $(@D)
 
 $(EMULATOR_ENV)/.ready: setup.cfg .ci/emulator.yml
 	rm -f $(@D)/.xla

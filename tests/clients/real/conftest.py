@@ -13,7 +13,6 @@ import pytest
 from recorder import Recorder
 
 HERE = Path(__file__).parent
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVERS_ENVIRONMENT = dict(os.environ)
 
 os.environ.update(
@@ -50,6 +49,7 @@ sys.addaudithook(keep_to_loopback)
 
 def pytest_addoption(parser):
     parser.addoption("--inf2serve", default="inf2serve", help="the command that serves")
+    parser.addoption("--model", help="what ../teach.py made, or a model that knows tools")
     parser.addoption("--url", help="a server that runs already, with this folder's config")
     parser.addoption("--record", action="store_true", help="write ../requests.jsonl again")
 
@@ -77,8 +77,8 @@ def server(pytestconfig):
         return
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    command = [pytestconfig.getoption("inf2serve"), "serve", MODEL, "--name", "smol"]
-    command += ["--config", HERE / "model-config.yaml"]
+    command = [pytestconfig.getoption("inf2serve"), "serve", pytestconfig.getoption("model")]
+    command += ["--name", "smol", "--config", HERE / "model-config.yaml"]
     command += ["--port", str(port), "--grpc-port", str(port + 3)]
     with subprocess.Popen(command, env=SERVERS_ENVIRONMENT) as process:
         try:
@@ -97,6 +97,12 @@ def recorder(pytestconfig, server):
         return
     with Recorder(free_port(), server, HERE.parent / "requests.jsonl") as recorder:
         yield recorder
+
+
+@pytest.fixture(params=["unasked", "forced"])
+def tool_choice(request):
+    """A loop's first turn: the model calls by itself, or the client's own option makes it."""
+    return lambda forced: {"tool_choice": forced} if request.param == "forced" else {}
 
 
 @pytest.fixture

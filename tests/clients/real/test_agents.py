@@ -23,16 +23,22 @@ def run(request, url):
 
 
 @pytest.mark.parametrize("streams", [False, True])
-def test_tool_loop(run, streams):
+def test_tool_loop(run, streams, tool_choice):
     agent = agents.Agent(
         name="Forecaster",
         model="smol",
         tools=[agents.function_tool(get_weather)],
-        model_settings=agents.ModelSettings(tool_choice="required"),
+        model_settings=agents.ModelSettings(**tool_choice("required")),
     )
     result = run(agent, ASK, streams)
     assert REPORT in [getattr(item, "output", None) for item in result.new_items]
     assert "sunny" in result.final_output
+
+
+def test_the_settings_of_its_default_model(run):
+    settings = agents.Agent(name="Guide").model_settings
+    agent = agents.Agent(name="Guide", model="smol", model_settings=settings)
+    assert "Paris" in run(agent, QUESTION).final_output
 
 
 def test_a_conversation_and_an_output_type(run):

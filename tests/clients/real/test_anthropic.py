@@ -23,11 +23,11 @@ def test_messages(client):
     assert isinstance(parsed, Place)
 
 
-def test_tool_loop(client):
+def test_tool_loop(client, tool_choice):
     messages = chat(ASK)
     tool = {"name": FUNCTION["name"], "input_schema": FUNCTION["parameters"]}
     request = MODEL | {"messages": messages, "tools": [tool]}
-    with client.messages.stream(**request, tool_choice={"type": "any"}) as stream:
+    with client.messages.stream(**request, **tool_choice({"type": "any"})) as stream:
         message = stream.get_final_message()
     assert message.stop_reason == "tool_use"
     results = [
@@ -39,14 +39,13 @@ def test_tool_loop(client):
 
 
 def test_tool_runner(client):
-    runner = client.beta.messages.tool_runner(
-        **MODEL,
-        messages=chat(ASK),
-        tools=[anthropic.beta_tool(get_weather)],
-        tool_choice={"type": "tool", "name": "get_weather"},
-        max_iterations=2,
-    )
-    assert [message.stop_reason for message in runner] == ["tool_use", "tool_use"]
+    def stop_reasons(**options):
+        request = MODEL | {"messages": chat(ASK), "tools": [anthropic.beta_tool(get_weather)]}
+        runner = client.beta.messages.tool_runner(**request, **options, max_iterations=2)
+        return [message.stop_reason for message in runner]
+
+    assert stop_reasons() == ["tool_use", "end_turn"]
+    assert stop_reasons(tool_choice={"type": "tool", "name": "get_weather"}) == ["tool_use"] * 2
 
 
 def test_errors(client):

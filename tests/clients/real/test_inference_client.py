@@ -28,9 +28,9 @@ def test_chat(client):
     assert "Paris" in text == "".join(each.choices[0].delta.content for each in chunks)
 
 
-def test_tool_loop(client):
+def test_tool_loop(client, tool_choice):
     messages = chat(ASK)
-    reply = client.chat_completion(messages, tools=TOOLS, tool_choice="required")
+    reply = client.chat_completion(messages, tools=TOOLS, **tool_choice("required"))
     messages.append(reply.choices[0].message)
     for call in reply.choices[0].message.tool_calls:
         report = get_weather(**json.loads(call.function.arguments))

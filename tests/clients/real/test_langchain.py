@@ -23,9 +23,9 @@ def test_chat(model):
     assert "".join(chunk.text for chunk in model.stream(QUESTION))
 
 
-def test_tool_loop(model):
+def test_tool_loop(model, tool_choice):
     weather, messages = tool(get_weather), [HumanMessage(ASK)]
-    chunks = model.bind_tools([weather], tool_choice="get_weather").stream(messages)
+    chunks = model.bind_tools([weather], **tool_choice("get_weather")).stream(messages)
     message = reduce(operator.add, chunks)
     [call] = message.tool_calls
     messages += [message, weather.invoke(call)]

@@ -19,10 +19,10 @@ def test_chat(target):
     assert "Paris" in text == "".join(each.choices[0].delta.content or "" for each in chunks)
 
 
-def test_tool_loop(target):
+def test_tool_loop(target, tool_choice):
     messages = chat(ASK)
     request = target | {"messages": messages, "tools": TOOLS}
-    chunks = list(litellm.completion(**request, tool_choice="required", stream=True))
+    chunks = list(litellm.completion(**request, **tool_choice("required"), stream=True))
     message = litellm.stream_chunk_builder(chunks).choices[0].message
     messages.append(message)
     for call in message.tool_calls:

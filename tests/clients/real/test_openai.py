@@ -22,10 +22,10 @@ def test_chat_and_completions(client):
     assert "Paris" in client.completions.create(model="smol", prompt=START).choices[0].text
 
 
-def test_chat_tool_loop(client):
+def test_chat_tool_loop(client, tool_choice):
     messages = chat(ASK)
     request = {"model": "smol", "messages": messages, "tools": TOOLS}
-    [choice] = client.chat.completions.create(**request, tool_choice="required").choices
+    [choice] = client.chat.completions.create(**request, **tool_choice("required")).choices
     assert choice.finish_reason == "tool_calls"
     messages.append(choice.message)
     for call in choice.message.tool_calls:
@@ -45,10 +45,10 @@ def test_responses(client):
     assert isinstance(client.responses.parse(**request, text_format=Place).output_parsed, Place)
 
 
-def test_responses_tool_loop(client):
+def test_responses_tool_loop(client, tool_choice):
     items = chat(ASK)
     request = {"model": "smol", "input": items, "tools": [{"type": "function"} | FUNCTION]}
-    with client.responses.stream(**request, tool_choice="required") as stream:
+    with client.responses.stream(**request, **tool_choice("required")) as stream:
         calls = stream.get_final_response().output
     items += calls
     for call in calls:

@@ -33,8 +33,8 @@ def test_chat(client):
     assert "Paris" in text == "".join(each.choices[0].delta.content for each in chunks)
 
 
-def test_tool_loop(client):
-    request = {"tools": TOOLS, "tool_choice": "get_weather"}
+def test_tool_loop(client, tool_choice):
+    request = {"tools": TOOLS} | tool_choice("get_weather")
     message = client.chat(chat(ASK), **request).choices[0].message
     arguments = message.tool_calls[0]["function"]["arguments"]
     deltas = [each.choices[0].delta for each in client.chat(chat(ASK), **request, stream=True)]

@@ -1,7 +1,4 @@
-"""The questions and the tool that all the clients use.
-
-So small a model seldom calls a tool unless it has to, so each loop's first turn requires a call.
-"""
+"""The questions and the tool that all the clients use."""
 
 from typing import Literal
 
