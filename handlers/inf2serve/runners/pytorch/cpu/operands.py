@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,15 +47,17 @@ def rows(tensor: Tensor | None, shape: Sequence[int], *dtypes: torch.dtype, dims
 
 def check_indices(name: str, indices: Tensor, count: int, bound: int) -> None:
     check(indices, [count], torch.int64)
-    if count and indices.numpy().view(np.uint64).max() >= bound:  # A negative one becomes huge.
-        wrong = next(index for index in indices.tolist() if not 0 <= index < bound)
-        raise ValueError(f"{name} must be from 0 to {bound - 1}, and one is {wrong}")
+    # A step has few indices, and its weights have just pushed NumPy's code out of the caches.
+    for index in indices.tolist():
+        if not 0 <= index < bound:
+            raise ValueError(f"{name} must be from 0 to {bound - 1}, and one is {index}")
 
 
 def check_batch(batch: Batch, count: int, bounds: Bounds) -> None:
     for field, bound in bounds.items():
         check_indices(field, getattr(batch, field), count, bound)
     if "slots" in bounds:  # Attention takes a slot's neighbouring tokens together.
-        slots, positions = batch.slots.numpy(), batch.positions.numpy()
-        if ((slots[1:] == slots[:-1]) & (positions[1:] != positions[:-1] + 1)).any():
-            raise ValueError("A slot's neighbouring tokens must have consecutive positions")
+        tokens = zip(batch.slots.tolist(), batch.positions.tolist(), strict=True)
+        for (slot, position), (next_slot, next_position) in pairwise(tokens):
+            if slot == next_slot and next_position != position + 1:
+                raise ValueError("A slot's neighbouring tokens must have consecutive positions")
