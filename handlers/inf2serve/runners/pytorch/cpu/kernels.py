@@ -82,13 +82,15 @@ def linear(operands: int, task: int, context: int) -> None:
     panel, panel_bytes = panel_of(op.weights, index), stride(op.weights.panels)
     width, scratch = min(PANEL, op.out.width - index * PANEL), Rows(step.scratch, F32, PANEL)
     tiles = tiles_of(step, block)
+    # A few tokens only wait for memory, and the hardware's own prefetching serves them best.
+    prefetches = 2 * step.num_tokens > TILE_ROWS
     for tile in tiles:
         first, count = tile_of(step, tile)
         out = Rows(offset(row(op.out, first), index * PANEL), F32, op.out.width)
-        # Several tiles fetch the next panel between them. One alone leaves that to the hardware.
+        # The tiles fetch the next panel between them.
         ahead = panel.address + panel_bytes + panel_bytes * (tile - tiles.start) // len(tiles)
         target = out if width == PANEL else scratch
-        multiply(row(op.x, first), count, panel, target, ahead * (len(tiles) > 1), len(tiles))
+        multiply(row(op.x, first), count, panel, target, ahead * prefetches, len(tiles))
         if width < PANEL:
             for token in range(count):
                 copy_scaled(floats(scratch, token), 1.0, part(floats(out, token), 0, width))
