@@ -1,6 +1,6 @@
 """The peak memory of `inf2serve batch` by the size of its input, on a runner that takes no time.
 
-Run it as `python -m benchmarks.batch_file [LINES...]`.
+Run it as `python -m benchmarks.batch_memory [LINES...]`.
 """
 
 import json
