@@ -40,6 +40,7 @@ HELD_OUT = {
     "classify": Trace(600, range(1, 2), 150, 8, 0),
     "stories": Trace(0, range(1, 2), 40, 700, 0, penalized=0.1, tail_rate=0.008),
     "crowded chat": Trace(200, range(3, 10), 80, 200, 0.1, conversations_per_client=10),
+    "penalized chat": TUNED_TO["chat"]._replace(penalized=1),
 }
 
 

@@ -81,9 +81,8 @@ def _plain_shapes(
     turns = _plain_turns(messages, form)
     if tools:
         own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
-        turns.insert(
-            0, {"role": "system", "content": _paragraphs(*own, _instructions(tools, form))}
-        )
+        preface = _paragraphs(*own, _instructions(tools, form))
+        turns.insert(0, {"role": "system", "content": preface})
     yield {"conversation": turns}
     if [turn["role"] for turn in turns[:2]] == ["system", "user"]:
         system, user, *rest = turns
