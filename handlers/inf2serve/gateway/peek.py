@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import webencodings
-from msgspec import Raw, defstruct, json
+from msgspec import DecodeError, Raw, defstruct, json
 
 from inf2serve.protocols.names import PROMPT_FIELDS
 
@@ -26,7 +26,7 @@ class Glimpse(NamedTuple):
 
 def peek(body: bytes, charset: str) -> Glimpse:
     """Never fails: what is not a JSON object is raw text, or the handler's to refuse."""
-    with suppress(ValueError, LookupError, RecursionError):
+    with suppress(DecodeError, ValueError, LookupError, RecursionError):
         fields: Any = json.decode(webencodings.decode(body, charset)[0], type=_Fields)
         options: Any = fields
         if bytes(fields.parameters).startswith(b"{"):  # That is where TGI has them.
@@ -47,6 +47,6 @@ def _text(value: Raw) -> str | None:
 
 
 def _number(value: Raw) -> int:
-    with suppress(ValueError):
+    with suppress(DecodeError):
         return json.decode(value, type=int, strict=False)
     return 0
