@@ -1,10 +1,24 @@
 """Tie a child process, and all that it starts, to its parent's life.
 
-The parent starts it with `stdin=PIPE` and `start_new_session=True`, and writes nothing. The pipe
-then closes when the parent has finished with the child, or dies in any way.
+The parent writes nothing to the child's standard input. That pipe closes when the parent has
+finished with the child, or dies in any way.
 """
 
+import os
 import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def start(command: Sequence[str], env: Mapping[str, str], **options: Any) -> subprocess.Popen:
+    """Run a Python that imports what this one does, and that has to call `end_with_parent`."""
+    modules = os.pathsep.join(str(Path(place).absolute()) for place in sys.path)
+    env = {**env, "PYTHONPATH": modules}
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, env=env, start_new_session=True, **options
+    )
 
 
 def end_with_parent() -> None:

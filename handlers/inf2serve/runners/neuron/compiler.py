@@ -114,20 +114,16 @@ def _try_to_compile(
     logger.info("Compiling %d graphs, %d at a time; the compiler's log is %s", count, at_once, log)
     progress = CompileProgress(log, count)
     command = [sys.executable, "-u", "-c", f"import {__name__} as compiler; compiler.main()"]
-    modules = os.pathsep.join(str(Path(place).absolute()) for place in sys.path)
     with _workplace(folder.parent) as work:
         (work / JOB).write_bytes(pickle.dumps((checkpoint, blueprint, folder)))
-        variables = environment.for_compiler(blueprint, work, at_once) | {"PYTHONPATH": modules}
-        process = subprocess.Popen(
+        process = lifeline.start(
             command,
-            stdin=subprocess.PIPE,
+            os.environ | environment.for_compiler(blueprint, work, at_once),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
             cwd=work,
-            env=os.environ | variables,
-            start_new_session=True,
         )
         if status := _watch(process, progress):
             raise failures.compile_error("".join(progress.lines), status, progress.failed, log)

@@ -22,6 +22,7 @@ from rich.text import Text
 from inf2serve.checkpoint.families import FAMILIES
 from inf2serve.config import Settings
 from inf2serve.errors import SetupError
+from inf2serve.runners import lifeline
 from inf2serve.runners.choice import choose_device
 from inf2serve.runners.neuron import failures, sdk
 from inf2serve.tools.doctor.redaction import redact, secret_variables
@@ -126,17 +127,8 @@ def _run_process(folder: Path, limit_s: float) -> int | None:
     """Its status, or None if it had to be killed. A compiler that it started ends with it."""
     secrets = secret_variables()  # A tiny model needs none, so no log can hold one.
     variables = {name: value for name, value in os.environ.items() if name not in secrets}
-    variables["PYTHONPATH"] = os.pathsep.join(str(Path(place).absolute()) for place in sys.path)
     with (folder / OUTPUT).open("wb") as output:
-        process = subprocess.Popen(
-            COMMAND,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            cwd=folder,
-            env=variables,
-            start_new_session=True,
-        )
+        process = lifeline.start(COMMAND, variables, stdout=output, stderr=output, cwd=folder)
     assert process.stdin
     try:
         with process.stdin:  # Its `lifeline`.
