@@ -90,11 +90,12 @@ def read_job(line: int, text: str, served: str | None, model: str | None) -> Job
     body |= {"model": model} if model else {}
     body = {key: body[key] for key in [*FIRST_FIELDS, *body] if key in body}
     body = {key: value for key, value in body.items() if key not in STREAM_FIELDS}
-    digest = _digest(to_json([str(custom_id), path, served or body.get("model")]) + to_json(body))
-    if path in OPEN_PATHS and "prompt" in body:
-        body["stream"] = False  # The one format that streams unless it is told not to.
+    data = to_json(body)
+    digest = _digest(to_json([str(custom_id), path, served or body.get("model")]) + data)
+    if path in OPEN_PATHS and "prompt" in body:  # The one format that streams unless told not to.
+        data = to_json(body | {"stream": False})
     assert custom_id is not None
-    return Job(line, digest, custom_id, path, to_json(body))
+    return Job(line, digest, custom_id, path, data)
 
 
 def replied(job: Job, status: int, reply: bytes, request_id: str = "") -> BatchResult:
@@ -117,13 +118,13 @@ def unanswered(job: Job, code: str, message: str) -> BatchResult:
 
 
 def rejected(line: int, error: BadLine) -> BatchResult:
-    return _error(line, _digest(b"%d" % line), error.custom_id, error.code, str(error))
+    return _error(line, _rejection_id(line), error.custom_id, error.code, str(error))
 
 
 def is_rejection(record: dict[str, Any]) -> bool:
     """Whether `rejected` wrote this record."""
     line = record["error"].get("line") if isinstance(record["error"], dict) else None
-    return isinstance(line, int) and record["id"] == _digest(b"%d" % line)
+    return isinstance(line, int) and record["id"] == _rejection_id(line)
 
 
 def error_message(reply: bytes) -> str:
@@ -141,6 +142,10 @@ def _error(line: int, id: str, custom_id: str | int | None, code: str, message: 
 
 def _is_path(url: str) -> bool:
     return bool(re.fullmatch(r"/?[\w-]+(/[\w-]+)*/?", url.strip(), re.ASCII))
+
+
+def _rejection_id(line: int) -> str:
+    return _digest(b"%d" % line)
 
 
 def _digest(data: bytes) -> str:
