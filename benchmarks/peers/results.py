@@ -7,6 +7,7 @@ from statistics import median
 from matplotlib.figure import Figure
 
 from benchmarks.peers.engines import OURS, Entrant, Job, Seconds
+from inf2serve.tools.bench.charts import literal
 from inf2serve.tools.report import Result, table
 
 COLORS = {OURS: "tab:orange", "llama.cpp": "tab:gray", "OpenVINO GenAI": "tab:blue"}
@@ -83,5 +84,5 @@ def draw(results: list[Result], title: str, path: Path) -> None:
         axes.set(title=name, xticks=[], xlim=(0, 1.3 * axes.dataLim.xmax))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].invert_yaxis()
-    figure.supxlabel(title.replace("$", r"\$"), fontsize=8, color="dimgray")
+    figure.supxlabel(literal(title), fontsize=8, color="dimgray")
     figure.savefig(path, dpi=110)

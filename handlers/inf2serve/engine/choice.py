@@ -44,11 +44,8 @@ class Choice:
         self.finish: Finish | None = None
         self.cached_tokens = 0
         """How many of the prompt's tokens were already in the KV cache."""
-        self._tokenizer, self._include_stop, self._stops_after = (
-            tokenizer,
-            include_stop,
-            stops_after,
-        )
+        self._tokenizer, self._include_stop = tokenizer, include_stop
+        self._stops_after = stops_after
         self._detokenizer = Detokenizer(tokenizer, None if skip_special_tokens else frozenset())
         # A stop string may name a special token, or be completed once special tokens are left out.
         self._stops_as_written = StopFinder(stops, include_stop)

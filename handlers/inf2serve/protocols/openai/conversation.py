@@ -123,14 +123,14 @@ def _paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _turn(message: ChatMessage, form: CallFormat | None = None) -> Turn:
-    """Given their `form`, the message's calls are text, as the model would have written them."""
+def _turn(message: ChatMessage, form: CallFormat) -> Turn:
+    """The message's calls are text, as the model would have written them."""
     functions = [each.function for each in message.tool_calls]
-    calls = [form.write(each.name, each.arguments) for each in functions] if form else []
+    calls = [form.write(each.name, each.arguments) for each in functions]
     optional = {
         "name": message.name,
         "reasoning_content": message.thinking,
-        "tool_call_id": form and message.tool_call_id and _call_id(message.tool_call_id, form),
+        "tool_call_id": message.tool_call_id and _call_id(message.tool_call_id, form),
     }
     return {
         "role": message.speaker,
