@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sentencepiece
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -127,7 +128,6 @@ def test_a_stop_string_matches_special_tokens_too(pair, stop, options, text):
         {"legacy": True},
         {"add_prefix_space": False},
         {"split_special_tokens": True},
-        {"tokenizer_class": "CodeLlamaTokenizer"},
     ],
     ids=str,
 )
@@ -137,6 +137,42 @@ def test_encoding_is_that_of_the_tokenizers_own_class(checkpoints, tmp_path, con
     texts = [" Hello", "<s>Hello</s>world", "def f(<FILL_ME>): pass"] * 20
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(tokenizer.encode, texts)) == list(map(reference.encode, texts))
+
+
+@pytest.fixture(params=["tokenizer.model", "tokenizer.json"])
+def code_llama(request, checkpoints, tmp_path):
+    """Its tokenizer, and each text's ids by sentencepiece, with which the model was trained."""
+    folder = with_config(checkpoints["llama"], tmp_path, tokenizer_class="CodeLlamaTokenizer")
+    pieces = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    writer = transformers.CodeLlamaTokenizerFast.from_pretrained(folder)
+    if request.param == "tokenizer.json":
+        writer.save_pretrained(folder)
+    suffix = pieces.encode("\n): pass")[len(pieces.encode("\n")) :]  # With no space before it.
+    filled = [writer.prefix_id, *pieces.encode("def f("), writer.suffix_id, *suffix]
+    return Tokenizer(Checkpoint.open(folder)), {
+        "  Hello": [1, *pieces.encode("  Hello")],
+        "<s>Hello</s>world": [1, 1, *pieces.encode("Hello"), 2, *pieces.encode("world")],
+        "def f(<FILL_ME>): pass": [1, *filled, writer.middle_id],
+        " a<FILL_ME>": [1, *pieces.encode(" a")],
+    }
+
+
+def test_filling_in_leaves_later_prompts_as_they_were(code_llama):
+    tokenizer, expected = code_llama
+    assert list(map(tokenizer.encode, expected)) == list(map(tokenizer.encode, expected))
+
+
+def test_code_llama_encodes_as_sentencepiece_from_any_thread(code_llama):
+    tokenizer, expected = code_llama
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(tokenizer.encode, [*expected] * 20)) == [*expected.values()] * 20
+
+
+@pytest.mark.skipif(tokenizer_files.IS_VERSION_4, reason="Version 4's class has no such option")
+def test_code_llama_cannot_go_without_its_prefix_space(checkpoints, tmp_path):
+    config = {"tokenizer_class": "CodeLlamaTokenizer", "add_prefix_space": False}
+    with pytest.raises(SetupError, match="add_prefix_space"):
+        Tokenizer(Checkpoint.open(with_config(checkpoints["llama"], tmp_path, **config)))
 
 
 def test_a_message_cannot_ask_code_llama_to_fill_in(checkpoints, tmp_path):

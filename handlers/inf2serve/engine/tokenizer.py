@@ -13,7 +13,7 @@ import webencodings
 from inf2serve.checkpoint import Checkpoint
 from inf2serve.engine.chat_template import ChatTemplate
 from inf2serve.engine.markers import MARKERS
-from inf2serve.engine.tokenizer_files import load_tokenizer
+from inf2serve.engine.tokenizer_files import fills_in, load_tokenizer
 from inf2serve.errors import RequestError, SetupError
 
 
@@ -28,9 +28,7 @@ class Tokenizer:
                 "there, or set handler.model_name to a model that has them"
             )
         self._wrapped = load_tokenizer(checkpoint.tokenizer_path)
-        # Code Llama's class alters its backend for each text that it encodes.
-        is_altered = hasattr(self._wrapped, "set_infilling_processor")
-        self._lock = threading.Lock() if is_altered else nullcontext()
+        self._lock = threading.Lock() if fills_in(self._wrapped) else nullcontext()
         backend = self._wrapped.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from tokenizers.pre_tokenizers import Metaspace
 
 from inf2serve.errors import SetupError
 
@@ -28,9 +29,17 @@ def load_tokenizer(folder: Path) -> Any:
                     Path(scratch, path.name).write_text(json.dumps(settings[path.name]))
                 else:
                     Path(scratch, path.name).symlink_to(path.absolute())
-            return _loader(folder, config).from_pretrained(scratch, trust_remote_code=False)
+            tokenizer = _loader(folder, config).from_pretrained(scratch, trust_remote_code=False)
+        if fills_in(tokenizer):
+            _mend_code_llama(tokenizer)
+        return tokenizer
     except Exception as error:  # The tokenizers library raises a bare Exception.
         raise SetupError(f"Cannot load the tokenizer in {folder}: {error}") from error
+
+
+def fills_in(tokenizer: Any) -> bool:
+    """Whether it is Code Llama's class, which alters its backend to encode a `<FILL_ME>`."""
+    return hasattr(tokenizer, "set_infilling_processor")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -66,6 +75,20 @@ def _mend_for_version_4(config: dict[str, Any]) -> None:
         config.pop("add_prefix_space", None)
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
+
+
+def _mend_code_llama(tokenizer: Any) -> None:
+    """Starts the backend in the state that each `<FILL_ME>` leaves it in, which is sentencepiece's.
+
+    Version 5 starts it in another, so one such prompt would change the ids of all later ones.
+    Its pre-tokenizer would also put a space before the text that follows the gap.
+    """
+    backend = tokenizer.backend_tokenizer
+    if isinstance(backend.pre_tokenizer, Metaspace):
+        if backend.pre_tokenizer.prepend_scheme == "never":
+            raise ValueError(f"Code Llama needs add_prefix_space: true, in {CONFIG}")
+        backend.pre_tokenizer = None
+    tokenizer.set_infilling_processor(reset=True)
 
 
 def _loader(folder: Path, config: dict[str, Any]) -> Any:
