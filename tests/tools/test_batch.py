@@ -233,6 +233,13 @@ def test_a_file_of_another_programs_failures_is_left_alone(files, echo):
     assert files.output.read_text() == before and not echo.sent
 
 
+def test_a_run_resumes_from_the_input_as_another_program_saves_it(files, echo):
+    first = line("a", "é", seed=1, logit_bias={"7": 1, "5": 2})
+    assert files.run(echo.url, [first]) == 0
+    assert files.run(echo.url, [json.dumps(json.loads(first), sort_keys=True), line("b")]) == 0
+    assert files.ids == ["a", "b"] and echo.sent == ["é", "b"]
+
+
 def test_a_run_that_only_failed_can_be_mended(files, echo):
     echo.decide = lambda prompt: 400 if prompt == "wrong" else 200
     assert files.run(echo.url, [line("a", "wrong"), line("b", "wrong")]) == 1

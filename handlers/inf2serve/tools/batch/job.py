@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
 from pydantic_core import from_json, to_json
 
 from inf2serve.errors import suggest
@@ -90,12 +91,13 @@ def read_job(line: int, text: str, served: str | None, model: str | None) -> Job
     body |= {"model": model} if model else {}
     body = {key: body[key] for key in [*FIRST_FIELDS, *body] if key in body}
     body = {key: value for key, value in body.items() if key not in STREAM_FIELDS}
-    data = to_json(body)
-    digest = _digest(to_json([str(custom_id), path, served or body.get("model")]) + data)
+    # With keys sorted, since a program that saves the file again may change their order.
+    request = [str(custom_id), path, served or body.get("model"), body]
+    digest = _digest(msgspec.json.encode(request, order="sorted"))
     if path in OPEN_PATHS and "prompt" in body:  # The one format that streams unless told not to.
-        data = to_json(body | {"stream": False})
+        body["stream"] = False
     assert custom_id is not None
-    return Job(line, digest, custom_id, path, data)
+    return Job(line, digest, custom_id, path, to_json(body))
 
 
 def replied(job: Job, status: int, reply: bytes, request_id: str = "") -> BatchResult:
