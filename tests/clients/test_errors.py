@@ -45,6 +45,27 @@ def test_codes(app, body, code):
     assert app.send(body, "v1/chat/completions").refusal["code"] == code
 
 
+TOOLS = [{"function": {"name": "a"}}, {"function": {"name": "b", "descripton": "c"}}]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "start"),
+    [
+        (
+            "v1/chat/completions",
+            {"tools": TOOLS},
+            "descripton: unknown field in tools.1.function; did you mean description?",
+        ),
+        ("v1/chat/completions", {"tool_choice": {"a": 1}}, "a: unknown field in tool_choice"),
+        ("v1/responses", {"tools": [{"async": True}]}, "async: not supported in tools.0"),
+        ("v1/messages", {"messages": [{"text": "a"}]}, "text: unknown field in messages.0"),
+        ("generate", {"parameters": {"watermark": True}}, "watermark: not supported in parameters"),
+    ],
+)
+def test_a_refused_field_is_named_with_its_place(app, path, fields, start):
+    assert f'"{start}' in app.send(BODIES[path]("Hi") | fields, path).text
+
+
 def test_what_changes_no_answer_is_accepted(app):
     idle = {
         "store": True,

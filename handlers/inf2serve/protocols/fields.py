@@ -32,14 +32,9 @@ class Fields(BaseModel):
         if not isinstance(values, dict):
             return values
         values = {name: value for name, value in values.items() if value is not None}
-        known = _field_names(cls)
-        for name in sorted(values.keys() - known):
-            if name not in cls.unsupported:
-                message = f"unknown field{suggest(name[:64], known)}"
-                raise RequestError(message, name[:64], code="unknown_parameter")
-            if values[name] not in cls.unsupported[name]:
-                message = f"not supported by this server{cls.advice.get(name, '')}"
-                raise RequestError(message, name, code="unsupported_parameter")
+        for name in sorted(values.keys() - _field_names(cls)):
+            if values[name] not in cls.unsupported.get(name, ()):
+                raise _RefusedField(cls, name[:64])
         return values
 
     @classmethod
@@ -47,13 +42,32 @@ class Fields(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            problems = error.errors(include_url=False, include_context=False, include_input=False)
+            problems = error.errors(include_url=False, include_input=False)
+            for each in problems:
+                if isinstance(cause := each.get("ctx", {}).get("error"), _RefusedField):
+                    raise cause.explain(_path(each["loc"])) from None
             # Of a union's complaints, the deepest is about the member that was meant.
             problem = max(problems, key=lambda each: len(each["loc"]))
-            names = [str(part)[:64] for part in problem["loc"] if _is_place(part)]
             message = problem["msg"].removeprefix("Value error, ")
             code = "missing_required_parameter" if problem["type"] == "missing" else None
-            raise RequestError(message, ".".join(names) or None, code=code) from None
+            raise RequestError(message, _path(problem["loc"]) or None, code=code) from None
+
+
+class _RefusedField(ValueError):
+    """A ValueError, so that pydantic reports where in the body its object is."""
+
+    def __init__(self, fields: type[Fields], name: str) -> None:
+        super().__init__()
+        self._fields, self._name = fields, name
+
+    def explain(self, path: str) -> RequestError:
+        """Finding a suggestion is slow, so only the one field that is reported gets a message."""
+        fields, name, place = self._fields, self._name, f" in {path}" if path else ""
+        if name in fields.unsupported:
+            message = f"not supported{place} by this server{fields.advice.get(name, '')}"
+            return RequestError(message, name, code="unsupported_parameter")
+        message = f"unknown field{place}{suggest(name, _field_names(fields))}"
+        return RequestError(message, name, code="unknown_parameter")
 
 
 @contextmanager
@@ -72,9 +86,9 @@ def _field_names(fields: type[Fields]) -> set[str]:
     return {field.alias or name for name, field in fields.model_fields.items()}
 
 
-def _is_place(part: str | int) -> bool:
-    """pydantic also lists the union members that it tried."""
-    return isinstance(part, int) or not (part == "str" or "[" in part)
+def _path(location: Sequence[str | int]) -> str:
+    """pydantic's location of an error, without the union members that it tried."""
+    return ".".join(part[:64] for part in map(str, location) if part != "str" and "[" not in part)
 
 
 def _stop_list(value: Any) -> Any:
