@@ -85,6 +85,19 @@ def test_strict_false_still_enforces_what_can_be(allows):
     assert [allows(schema, {"v": each}, strict=False) for each in "ac"] == [True, False]
 
 
+def test_a_backslash_before_a_b_is_no_word_boundary(allows):
+    schema = holding({"type": "string", "pattern": r"^a(\\b)?$"})
+    assert [allows(schema, {"v": each}, strict=False) for each in "ac"] == [True, False]
+
+
+@pytest.mark.parametrize(("kind", "most"), [("number", 1.7976931348623157e308), ("integer", 2**63)])
+def test_strict_false_passes_over_the_range_of_a_64_bit_type(allows, kind, most):
+    schema = holding({"type": kind, "minimum": -most, "maximum": 9})
+    assert [allows(schema, {"v": each}, strict=False) for each in (-5, 10)] == [True, False]
+    with pytest.raises(RequestError, match="range"):
+        allows(schema, {"v": -5})
+
+
 def test_a_schema_under_another_type_is_enforced_or_refused(chats):
     say, named = chats("alternating").say, {"json_schema": {"schema": NAME}}
     assert say("{}", response_format={"type": "json_object"} | named) is None

@@ -17,6 +17,9 @@ OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties", "con
 """With one of these, an object may have keys that are not in its `properties`."""
 BEYOND_A_LEXER = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")
 """Lookaround, word boundaries and backreferences."""
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+LARGEST_BOUND = 9e18
+"""llguidance counts in 64 bits. Some schemas spell out the whole range of a long or a double."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,18 @@ class AnswerSchema:
                 node["additionalProperties"] = False  # Or a model makes up keys without end.
             if node.get("propertyNames") == {"type": "string"}:  # As zod writes every record.
                 del node["propertyNames"]
-            if not self.is_strict and BEYOND_A_LEXER.search(str(node.get("pattern"))):
-                del node["pattern"]
+            if not self.is_strict:
+                _drop_unenforceable(node)
         return json_rule(schema, is_lenient=not self.is_strict)
+
+
+def _drop_unenforceable(node: Node) -> None:
+    """What llguidance refuses even when it is lenient."""
+    if BEYOND_A_LEXER.search(str(node.get("pattern")).replace(r"\\", "_")):
+        del node["pattern"]
+    for key in BOUNDS:
+        if isinstance(node.get(key), int | float) and abs(node[key]) > LARGEST_BOUND:
+            del node[key]
 
 
 def _subschemas(root: Node) -> list[Node]:
