@@ -284,6 +284,7 @@ def test_a_prefix_is_reused_only_under_its_own_key(real):
 
 
 def test_sigterm_waits_for_a_slow_reader_and_a_stalled_handler(real):
+    """Keep this test last: it stops the server that the file shares."""
     large = {"model": "m", "prompt": "a", "max_tokens": 300, "logprobs": 20}
     worker = real.worker
     with real.send(large) as slow, real.send(SHORT | {"max_tokens": 400}) as stalled:

@@ -66,7 +66,9 @@ def test_the_server_recovers_from_an_idle_rank_s_death_unasked(server, checkpoin
     assert not set(ranks(server, "llama")) & set(before)
 
 
-def test_ranks_die_with_their_worker(server):
+def test_ranks_die_with_their_worker(server, checkpoints):
     before = ranks(server, "opt")
     before[0].kill()
     eventually(lambda: all(map(is_gone, before)))
+    eventually(lambda: set(server.worker_pids("opt")) - {before[0].pid})
+    assert_answers(server, "opt", checkpoints["opt"])
