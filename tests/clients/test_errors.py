@@ -66,6 +66,15 @@ def test_a_refused_field_is_named_with_its_place(app, path, fields, start):
     assert f'"{start}' in app.send(BODIES[path]("Hi") | fields, path).text
 
 
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [("v1/chat/completions", "messages"), ("v1/messages", "messages"), ("v1/responses", "input")],
+)
+def test_no_message_is_read_past_the_first_bad_one(app, path, field):
+    messages = [{"role": 7, "content": "a"}, {"x": 1}]
+    assert f'"{field}.0.role: ' in app.send(BODIES[path]("Hi") | {field: messages}, path).text
+
+
 def test_what_changes_no_answer_is_accepted(app):
     idle = {
         "store": True,

@@ -107,6 +107,8 @@ Stops = Annotated[
     Field(max_length=limits.STOP_STRINGS),
     BeforeValidator(_stop_list),
 ]
+MESSAGE_LIST = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
+"""For a chat's messages. Listing the errors of thousands of them would hold up other requests."""
 Penalty = Annotated[Real, Field(ge=-2, le=2)]
 RepetitionPenalty = Annotated[Real, Field(ge=0.01, le=100)]
 Salt = Annotated[str, Field(max_length=limits.SALT_CHARACTERS)]

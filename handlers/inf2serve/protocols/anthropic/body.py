@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from inf2serve.config import Count, Natural
 from inf2serve.errors import RequestError
 from inf2serve.protocols import limits
-from inf2serve.protocols.fields import Fields, Stops
+from inf2serve.protocols.fields import MESSAGE_LIST, Fields, Stops
 from inf2serve.protocols.openai.chat_body import ChatBody, ChatOptions
 from inf2serve.protocols.openai.messages import MOST_PARTS, History, JoinedText
 from inf2serve.protocols.openai.tools import FunctionName
@@ -124,7 +124,7 @@ class MessagesBody(ChatOptions):
     }
     advice: ClassVar = {"thread": "; it stores nothing, so send the whole history"}
 
-    messages: Annotated[list[InputMessage], Field(min_length=1, max_length=limits.MESSAGES)]
+    messages: Annotated[list[InputMessage], MESSAGE_LIST]
     system: JoinedText = ""
     max_tokens: Natural | None = None
     stop_sequences: Stops = []

@@ -2,13 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Field
-
 from inf2serve.config import Natural
 from inf2serve.engine.chat_template import ChatTemplate, Variables
 from inf2serve.errors import RequestError
-from inf2serve.protocols import limits
-from inf2serve.protocols.fields import Alternatives
+from inf2serve.protocols.fields import MESSAGE_LIST, Alternatives
 from inf2serve.protocols.model import Model, check_text_size
 from inf2serve.protocols.openai.call_formats import call_format
 from inf2serve.protocols.openai.common import VLLM_UNSUPPORTED, OpenAIBody, ServerOptions
@@ -54,7 +51,7 @@ class ChatBody(OpenAIBody, ChatOptions):
         "functions": "; send tools",
     }
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES)]
+    messages: Annotated[list[ChatMessage], MESSAGE_LIST]
     max_completion_tokens: Natural | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from inf2serve.config import Natural
 from inf2serve.protocols import limits
-from inf2serve.protocols.fields import Alternatives, Fields
+from inf2serve.protocols.fields import MESSAGE_LIST, Alternatives, Fields
 from inf2serve.protocols.model import Model
 from inf2serve.protocols.openai.chat_body import ChatBody, ChatOptions, Effort, Verbosity
 from inf2serve.protocols.openai.common import Labels, StreamOptions
@@ -146,9 +146,7 @@ class ResponsesBody(ChatOptions, Labels):
         "; it stores nothing, so send the earlier items in input",
     )
 
-    input: Annotated[
-        list[InputItem], Field(min_length=1, max_length=limits.MESSAGES), BeforeValidator(_as_items)
-    ]
+    input: Annotated[list[InputItem], MESSAGE_LIST, BeforeValidator(_as_items)]
     instructions: str | None = None
     max_output_tokens: Natural | None = None
     tools: FunctionTools = []
