@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from inf2serve.engine.matcher.schemas import MAY_ADD_KEYS, Node
+from inf2serve.engine.matcher.schemas import BOUNDS, MAY_ADD_KEYS, Node
 from inf2serve.engine.matcher.source import json_rule
 
 MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
@@ -17,7 +17,6 @@ OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties", "con
 """With one of these, an object may have keys that are not in its `properties`."""
 BEYOND_A_LEXER = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")
 """Lookaround, word boundaries and backreferences."""
-BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 LARGEST_BOUND = 9e18
 """llguidance counts in 64 bits. Some schemas spell out the whole range of a long or a double."""
 

@@ -21,9 +21,11 @@ Node = dict[str, Any]
 
 SCALAR_TYPES = frozenset({"null", "boolean", "integer", "number", "string"})
 TYPES = SCALAR_TYPES | {"array", "object"}
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 SCALAR_KEYWORDS = (
     *("const", "enum", "minLength", "maxLength", "pattern", "format"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *BOUNDS,
+    "multipleOf",
 )
 KEYWORD_TYPES: dict[str, Any] = {
     "$ref": str,
