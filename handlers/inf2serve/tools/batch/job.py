@@ -89,8 +89,8 @@ def read_job(line: int, text: str, served: str | None, model: str | None) -> Job
     path = url.strip().strip("/").lower()
     path = f"v1/{path}" if path in AZURE_PATHS else path
     body |= {"model": model} if model else {}
-    body = {key: body[key] for key in [*FIRST_FIELDS, *body] if key in body}
-    body = {key: value for key, value in body.items() if key not in STREAM_FIELDS}
+    keys = [*FIRST_FIELDS, *body]
+    body = {key: body[key] for key in keys if key in body and key not in STREAM_FIELDS}
     # With keys sorted, since a program that saves the file again may change their order.
     request = [str(custom_id), path, served or body.get("model"), body]
     digest = _digest(msgspec.json.encode(request, order="sorted"))
